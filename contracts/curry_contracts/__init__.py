@@ -1,0 +1,1 @@
+"""jaxtyping annotations as checked signatures."""

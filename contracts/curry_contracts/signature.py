@@ -1,0 +1,45 @@
+"""A function's annotations, resolved into contracts."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from curry_contracts.annotations import Contract, Every, arrays_in, contract_of
+from curry_contracts.matching import verify
+from curry_core.handoff.spec import reads_arguments
+
+RETURN = "the return value"
+
+
+class AnnotationError(TypeError):
+    """An annotation can't be resolved, so it can't be checked."""
+
+
+class Signature:
+    def __init__(self, function: Callable, same_device: bool, scope: dict[str, Any] | None = None) -> None:
+        self.name, self.same_device = function.__qualname__, same_device
+        self.parameters = inspect.signature(function).parameters
+        try:
+            hints = typing.get_type_hints(function, localns=scope, include_extras=True)
+        except Exception as error:
+            raise AnnotationError(f"the annotations of {self.name} can't be resolved: {error}") from error
+        self.result = contract_of(hints.get("return"))
+        self.contracts: dict[str, Contract] = {}
+        for name, parameter in self.parameters.items():
+            if contract := contract_of(hints.get(name)):
+                many = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+                self.contracts[name] = Every(contract) if many else contract
+        arrays = [array for contract in (*self.contracts.values(), self.result) for array in arrays_in(contract)]
+        self.expressions = list(dict.fromkeys(part for array in arrays for part in reads_arguments(array.axes)))
+
+    def check(self, arguments: dict[str, Any], *result: Any) -> None:
+        """Check the arguments and, if one is given, the result."""
+        entries = [
+            (name, contract, arguments[name])
+            for name, contract in self.contracts.items()
+            if not (arguments[name] is None and self.parameters[name].default is None)
+        ]
+        if result and self.result is not None:
+            entries.append((RETURN, self.result, result[0]))
+        verify(self.name, entries, arguments, self.same_device)

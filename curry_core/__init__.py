@@ -1,0 +1,1 @@
+"""The part of curry that judges. It imports no framework."""

@@ -1,0 +1,1 @@
+"""Handoffs: a tensor is three facts, and a crash starts where they left what was meant."""

@@ -1,0 +1,1 @@
+"""Preflight: facts about a model and its first steps, and the rules that judge them."""

@@ -1,0 +1,52 @@
+from collections.abc import Iterator
+
+import numpy as np
+
+from curry_core.finding import Finding, Skip
+from curry_core.preflight.facts import Facts
+from curry_core.preflight.fitting import normalised_exactly
+from curry_core.preflight.passes import HELD_OUT_WORDS
+from curry_core.preflight.rule import rule
+from curry_core.syntax import search, words
+
+
+@rule("fitted-before-split", under="assert_no_leak_in_data_pipeline")
+def fitted_before_split(facts: Facts) -> Iterator[Finding]:
+    """A scaler, vocabulary or feature selector was fitted on the validation data too.
+
+    The validation score is then optimistic. The evidence is the fit itself, a refitted copy, or training and
+    validation data that together are normalised exactly.
+
+    Bad: `train, val = split(scaler.fit_transform(data))`
+
+    Good: `train, val = split(data); scaler.fit(train)`
+    """
+    facts.need("data")
+    fix = "split first, fit on the training part alone, then transform both parts"
+    trained = {row for run in facts.passes if run.loss for row in run.rows}
+    scored = {row for run in facts.passes if not run.loss and run.is_validation for row in run.rows} - trained
+    for train, held in facts.splits:
+        trained |= set(train.digests)
+        scored |= set(held.digests) - set(train.digests) if held.is_held_out else set()
+    named = [run for run in facts.passes if not run.loss and words(run.stack) & HELD_OUT_WORDS]
+    for fit in facts.fits:
+        shared = len(scored & fit.digests)
+        also_others = scored - fit.digests  # rows that the fit never saw: then the rest were training rows
+        if fit.split_later or (shared >= 4 and len(also_others) < 0.05 * shared and trained & fit.digests and (named or facts.splits)):
+            evidence = (f"{shared} validation samples are among the {len(fit.digests)} that it was fitted on",) if shared else ()
+            yield Finding(f"{fit.name} is fitted on the validation data too", fix, fit.at, evidence=evidence)
+            return
+    for train, held in facts.splits:
+        a, b = train.features, held.features
+        if a is not None and b is not None and a.shape[1:] == b.shape[1:] and not normalised_exactly(a):
+            how = normalised_exactly(np.concatenate([a, b]))
+            if how and not set(held.digests) & set(train.digests):
+                yield Finding(
+                    "the data was normalised before it was split",
+                    fix,
+                    next(search(r"\.(mean|std|min|max)\(.*(0|axis|dim)"), held.at),
+                    evidence=(f"training and validation data together have exactly {how}",),
+                )
+                return
+    if not (facts.splits or scored):
+        raise Skip("there is no validation data to compare; pass val_pipeline=, or raise --steps until the script validates")

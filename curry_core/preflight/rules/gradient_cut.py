@@ -1,0 +1,76 @@
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from curry_core.finding import Finding, Severity
+from curry_core.preflight.facts import Facts, Parameter
+from curry_core.preflight.passes import Pass
+from curry_core.preflight.rule import name_of, rule
+from curry_core.source import Location
+from curry_core.trace import LAYERS, LAYOUT, Op, parameters_of, upstream
+
+FIXES = {
+    "closure": "use the loss function's own argument, not the variable from the enclosing scope",
+    "no_grad": "run these layers with gradients enabled",
+}
+
+
+@rule("gradient-cut", under="assert_grad_flows_to_inputs", explains=("unused-layer", "identical-units", "updates-discarded"))
+def gradient_cut(facts: Facts) -> Iterator[Finding]:
+    """The loss is computed from some trainable weights, but no gradient gets back to them.
+
+    A detach, a trip through NumPy or a Python number, an argmax or a rounding lies on the way; or the loss
+    function reads the outer parameters in place of its argument. Zero gradients behind a zero-initialised
+    layer, target networks and weights with a second, uncut path are correct.
+
+    Bad: `logits = head(features.detach())`
+
+    Good: `logits = head(features)`, and detach only the copy that is logged
+    """
+    facts.need("parameters")
+    runs = facts.distinct_training()
+    silent = {p for p in facts.parameters if p.is_meant_to_learn(facts) and not p.nonzero_gradient}
+    for run in facts.training() if silent else ():
+        silent -= set(parameters_of(run.live))
+    trained = Counter(p.shape for p in facts.parameters if p.nonzero_gradient)
+    causes: dict[Location | None, tuple[Op, list[Parameter]]] = {}
+    for run in runs:
+        for op in reversed(run.needed):
+            if silent and op.cuts and (lost := silent.intersection(parameters_of([op, *_before(op)]))):
+                silent -= lost
+                causes.setdefault(op.attrs.get("no_grad") or op.at, (op, []))[1].extend(lost)
+    for at, (op, found) in causes.items():
+        group = [p for p in facts.parameters if p in found]
+        how = "no_grad" if "no_grad" in op.attrs else op.name
+        twin = not Counter(p.shape for p in group) - trained and _only_makes_targets(op, runs)
+        severity = Severity.WARNING if how == "no_grad" else Severity.ERROR
+        yield Finding(
+            "the loss function ignores its argument and reads the outer parameters"
+            if how == "closure"
+            else f"{how} cuts {name_of(group)} off from the loss, so it is never trained",
+            FIXES.get(how, "keep the value that reaches the loss differentiable")
+            + (f"; if they are meant to stay fixed, {facts.words['freeze']}" if how != "closure" else ""),
+            at,
+            group[0].module,
+            (f"{sum(math.prod(p.shape) for p in group):,} weights get no gradient",),
+            severity=Severity.NOTE if (twin and how != "closure") or op.attrs.get("in_library") else severity,
+        )
+
+
+def _before(op: Op) -> list[Op]:
+    return upstream(op.inputs, follow=lambda value: value.learns)
+
+
+def _only_makes_targets(cut: Op, runs: list[Pass]) -> bool:
+    """A target network's output reaches the loss without passing through a trained layer."""
+    after = set(cut.outputs)
+    for op in (op for run in runs for op in run.needed):
+        if after.intersection(op.inputs):
+            if op.kind in LAYERS and any(p.nonzero_gradient for p in parameters_of([op, *_weights_of(op)])):
+                return False
+            after.update(op.outputs)
+    return True
+
+
+def _weights_of(op: Op) -> list[Op]:
+    return upstream(op.inputs, through=lambda made: made.kind in LAYOUT, follow=lambda v: bool(v.producer and v.producer.kind in LAYOUT))

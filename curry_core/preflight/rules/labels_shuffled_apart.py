@@ -1,0 +1,87 @@
+import ast
+import itertools
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from curry_core.finding import Finding, Severity
+from curry_core.preflight.facts import Facts
+from curry_core.preflight.passes import Pass
+from curry_core.preflight.rule import rule
+from curry_core.source import Location, user_files
+from curry_core.syntax import statement_text, statements, words
+from curry_core.trace import (
+    Kind,
+    Op,
+    Value,
+    upstream,
+)
+
+SHUFFLES = re.compile(r"\b(shuffle|permutation|randperm)\(")
+INPUT_WORDS = {"x", "xs", "inputs", "features", "images", "data"}
+LABEL_WORDS = {"y", "ys", "labels", "targets", "label", "target"}
+
+
+@rule("labels-shuffled-apart", scope="loop")
+def labels_shuffled_apart(facts: Facts) -> Iterator[Finding]:
+    """Inputs and labels are shuffled separately, so the labels no longer belong to the inputs.
+
+    The loss stays at chance. Mixup, which permutes a copy of both with one order, is correct.
+
+    Bad: `x, y = x[randperm(n)], y[randperm(n)]`
+
+    Good: `order = randperm(n); x, y = x[order], y[order]`
+    """
+    message, fix = "inputs and labels are shuffled separately", "draw one order, and apply it to both"
+    runs = facts.training()
+    for run in facts.distinct_training():
+        for head in run.heads:
+            if not (run.input and head.target and head.target.is_data):
+                continue
+            own, theirs = ({op for _, value in run.entries for op in _orders(value)}, _orders(head.target))
+            if not own & theirs and {op.outputs[0].shape for op in own} & {op.outputs[0].shape for op in theirs}:
+                yield Finding(message, fix, next(iter(theirs)).at, evidence=(f"the inputs' order is drawn at {next(iter(own)).at}",))
+                return
+            loaders = {value.loader for _, value in run.entries}
+            ours, other = run.input.loader, head.target.loader
+            if ours and other and other not in loaders and (ours.shuffled or other.shuffled):
+                yield Finding(message, "put both in one dataset", other.at, evidence=("they come from two loaders",))
+                return
+    for at in itertools.islice(_separate_shuffles(), 1):
+        if _labels_look_random(runs):
+            yield Finding(message, fix, at, evidence=("similar inputs do not have similar labels",), severity=Severity.WARNING)
+
+
+def _orders(value: Value) -> set[Op]:
+    made = upstream([value], follow=lambda value: not value.weighted)
+    return {op for op in made if op.kind is Kind.PERMUTATION}
+
+
+def _separate_shuffles() -> Iterator[Location]:
+    """Neighbouring statements that shuffle something named like inputs, then something named like labels."""
+    for file in list(user_files):
+        simple = [node for node in statements(file) if isinstance(node, ast.Assign | ast.Expr) and SHUFFLES.search(ast.unparse(node))]
+        places = sorted(Location(file, node.lineno) for node in simple)
+        for at in places:
+            if len(SHUFFLES.findall(statement_text(at))) > 1 and words([at]) & INPUT_WORDS and words([at]) & LABEL_WORDS:
+                yield at
+        for first, second in itertools.pairwise(places):
+            a, b = words([first]), words([second])
+            if second.line - first.line <= 2 and a & INPUT_WORDS and b & LABEL_WORDS and not (a & LABEL_WORDS or b & INPUT_WORDS):
+                yield second
+
+
+def _labels_look_random(runs: list[Pass]) -> bool:
+    """Whether inputs and labels correlate no more than they do once the labels are shuffled again."""
+    pairs = [(run.input.sample.values, run.heads[0].target_values) for run in runs if run.input and run.input.sample and run.heads]
+    usable = [(x.reshape(len(x), -1), y.reshape(len(y), -1)) for x, y in pairs if x is not None and y is not None and y.ndim and len(x) == len(y)]
+    if len({(x.shape[1], y.shape[1]) for x, y in usable}) != 1:
+        return False
+    inputs, labels = (np.concatenate(part)[:2048] for part in zip(*usable))
+    if labels.dtype == np.int64:
+        labels = labels[:, :1] == np.unique(labels[:, 0])[:100]
+    inputs = (inputs - inputs.mean(0)) / (inputs.std(0) + 1e-9)
+    generator = np.random.default_rng(0)
+    chance = [np.square(inputs.T @ generator.permutation(labels)).sum() for _ in range(20)]
+    return len(inputs) >= 64 and bool(np.square(inputs.T @ labels).sum() < np.mean(chance) + 5 * np.std(chance))

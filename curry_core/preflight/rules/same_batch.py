@@ -1,0 +1,39 @@
+import re
+from collections.abc import Iterator
+
+from curry_core.finding import Finding, Severity
+from curry_core.preflight.facts import Facts, require
+from curry_core.preflight.rule import grouped, rule
+from curry_core.preflight.samples import row_digests
+from curry_core.syntax import statement_text
+from curry_core.trace import Kind, lineage
+
+
+@rule("same-batch", Severity.WARNING, scope="loop", explains=("single-class-batches",))
+def same_batch(facts: Facts) -> Iterator[Finding]:
+    """Every step fetches the same batch, although there is more data.
+
+    The model memorises it. Full-batch training is correct, and so is one batch taken before the loop.
+
+    Bad: `x, y = next(iter(loader))` inside the loop
+
+    Good: `for x, y in loader:`
+    """
+    facts.need_steps(5)
+    runs = require([run for run in facts.training() if run.rows], "the model's inputs could not be read")
+    for same in grouped(runs, lambda run: run.loss_at).values():
+        run, rows = same[-1], set(same[-1].rows)
+        if len(same) < 5 or len({other.rows for other in same}) > 1 or not run.input or len(rows) < 2:
+            continue
+        loader = run.input.loader
+        pools = [len(t) for t in facts.tables if t.size and t[0].size * len(run.rows) == run.input.size and len(t) >= 3 * len(run.rows) and rows <= set(row_digests(t[:50_000]))]
+        if all(other.fresh_input for other in same[1:]) and (pools or (loader and (loader.batches or 0) > 1)):
+            sliced = [v.producer for v in lineage(run.input) if v.producer and v.producer.kind is Kind.INDEX]
+            if sliced and re.search(r"\[[^\]]*(train|mask|label)", statement_text(sliced[0].at)):
+                continue  # the training rows, picked out of the whole table
+            yield Finding(
+                f"all {len(same)} steps train on the same {len(run.rows)} samples",
+                "advance through the data: make the iterator, the seed or the offset outside the loop",
+                loader.fetched_at if loader else sliced[0].at if sliced else run.at,
+                evidence=(f"there are {max(pools)} samples" if pools else "the loader has more batches",),
+            )

@@ -1,0 +1,49 @@
+from collections.abc import Iterator
+
+import numpy as np
+
+from curry_core.finding import Finding, Severity
+from curry_core.preflight.facts import Facts
+from curry_core.preflight.rule import rule
+
+COLLAPSED = 0.01
+
+
+@rule("schedule-collapses", Severity.WARNING, scope="loop")
+def schedule_collapses(facts: Facts) -> Iterator[Finding]:
+    """The learning rate falls below 1% of its peak within the first epoch, and training goes on.
+
+    Usually a schedule written in epochs is stepped after every batch. Restarts and cycles are correct,
+    and so is a decay over the only epoch.
+
+    Bad: `StepLR(optimizer, step_size=30)`, stepped after every batch
+
+    Good: the same, stepped after every epoch
+    """
+    facts.need("loop")
+    facts.need_steps(3)
+    loader = next((loader for loader in facts.loaders if loader.steps_per_batch and loader.batches), None)
+    epoch = round((loader.batches or 0) * loader.steps_per_batch) if loader else None
+    validated = [run.step for run in facts.passes if not run.loss and run.step and run.is_validation]
+    for schedule in facts.schedules:
+        rates = np.array(schedule.rates)
+        if schedule.cyclic or len(rates) < 3 or not rates.max() > 0:
+            continue
+        low = np.flatnonzero(rates < COLLAPSED * np.maximum.accumulate(rates))
+        if not len(low):
+            continue
+        first = int(low[0])
+        if loader and epoch:
+            collapsed = first <= epoch and (loader.epochs > 1 or first < epoch / 2)
+        else:
+            collapsed = first <= min(validated or [facts.steps]) and not facts.finished and first + 4 <= facts.steps
+        if collapsed and (len(low) > (len(rates) - first) / 2 or first < (epoch or facts.steps) / 2):
+            yield Finding(
+                "the learning rate collapses within the first epoch",
+                "step the schedule once per epoch, or give its lengths in steps",
+                schedule.at,
+                evidence=(
+                    f"it falls from {rates[:first].max():.1e} to {rates[first]:.1e} by step {first + 1}",
+                    *([f"an epoch has {epoch} steps"] if epoch else []),
+                ),
+            )

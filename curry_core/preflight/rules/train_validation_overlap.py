@@ -1,0 +1,76 @@
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from curry_core.finding import Finding, Severity, Skip
+from curry_core.preflight.facts import Facts, require
+from curry_core.preflight.passes import HELD_OUT_WORDS
+from curry_core.preflight.pipelines import Split
+from curry_core.preflight.rule import grouped, rule
+from curry_core.syntax import words
+
+TOLERATED = 0.02
+
+
+@rule("train-validation-overlap", under="assert_no_leak_in_data_pipeline", explains=("fitted-before-split",))
+def train_validation_overlap(facts: Facts) -> Iterator[Finding]:
+    """Validation samples are also training samples.
+
+    The validation score then measures memory. Small discrete samples repeat by chance, so the overlap is held
+    against how often the training data repeats itself. Under `curry check`, under 2% is a note, and scoring the
+    training set beside a clean validation set is correct.
+
+    Bad: `train, val = data[:-100], data[100:]`
+
+    Good: `train, val = data[:-100], data[-100:]`
+    """
+    facts.need("data")
+    pairs = facts.splits or _from_passes(facts)
+    verdicts = [(train, held, *_overlap(train, held)) for train, held in pairs]
+    some_clean = any(shared <= chance for *_, shared, chance in verdicts)
+    for train, held, shared, chance in verdicts:
+        share = shared / len(held.digests)
+        looked = f"looked at {_amount(train)} training and {_amount(held)} validation samples"
+        if shared > chance and (held.is_held_out or (share < 0.98 and not some_clean and train.complete)):
+            yield Finding(
+                f"{shared} of {len(held.digests)} validation samples are also training samples",
+                "split the data once, into parts that share no sample",
+                held.at,
+                evidence=(looked,),
+                severity=Severity.NOTE if facts.observed and share < TOLERATED else None,
+            )
+        elif not facts.observed:
+            yield Finding(f"no leaked sample found; {looked}", "nothing", severity=Severity.NOTE)
+
+
+def _amount(split: Split) -> str:
+    return f"{'all ' if split.complete else ''}{len(split.digests):,}"
+
+
+def _overlap(train: Split, held: Split) -> tuple[int, float]:
+    """How many held-out samples are in the training data, and how many chance could explain."""
+    counts = Counter(train.digests)
+    repeated = sum(n for n in counts.values() if n > 1) / len(train.digests)
+    expected = repeated * len(held.digests)
+    return sum(sample in counts for sample in held.digests), 1.25 * expected + 4 * math.sqrt(expected)
+
+
+def _from_passes(facts: Facts) -> list[tuple[Split, Split]]:
+    if not facts.observed:
+        raise Skip("there is no data to compare; pass train_pipeline= and val_pipeline=")
+    trained = [run for run in facts.training() if run.rows]
+    scored = require([run for run in facts.evaluations() if run.rows], "the validation inputs could not be read")
+    if any(len(set(run.rows)) < 0.99 * len(run.rows) for run in trained + scored):
+        raise Skip("the samples are small and discrete, so they repeat by chance")
+    train = Split(list({row for run in trained for row in run.rows}))
+    batches = {run.rows for run in trained}
+    pairs = []
+    for stack, runs in grouped(scored, lambda run: run.stack).items():
+        # The training input itself is scored where masks make the split, as on a graph.
+        fresh = [run for run in runs if run.rows not in batches]
+        names = words(stack)
+        seen = [bool(set(run.rows).intersection(train.digests)) for run in fresh]
+        held_out = bool(names & HELD_OUT_WORDS) and "train" not in words(stack[-1:]) - words(trained[0].stack[-1:]) and sum(seen) > 0.6 * len(seen)
+        if fresh and train.digests:
+            pairs.append((train, Split([row for run in fresh for row in run.rows], at=fresh[0].at, is_held_out=held_out)))
+    return require(pairs, "only the training batches were scored")

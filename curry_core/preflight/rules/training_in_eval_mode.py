@@ -1,0 +1,51 @@
+from collections.abc import Iterator
+
+from curry_core.finding import Finding, Severity
+from curry_core.preflight.facts import Facts
+from curry_core.preflight.passes import Pass
+from curry_core.preflight.rule import grouped, rule
+from curry_core.trace import Kind, Op, parameters_of, upstream
+
+
+@rule("training-in-eval-mode", scope="loop")
+def training_in_eval_mode(facts: Facts) -> Iterator[Finding]:
+    """The model trains with its dropout off, or its batch normalisation in evaluation mode.
+
+    Usually validation switched the mode and nothing switched it back. A frozen part that stays in evaluation
+    mode is correct. A model that never was in training mode is a warning.
+
+    Bad: `model.train()` once, before the loop over epochs
+
+    Good: `model.train()` at the start of every epoch
+    """
+    facts.need_steps(1)
+    runs = facts.training()
+    ever_active = {(op.at, op.module) for run in runs for op in _modal(run) if op.attrs["active"]}
+    for same in grouped(runs, lambda run: run.loss_at).values():
+        last = same[-1]
+        ops = _modal(last)
+        if last.training or not ops or any(op.attrs["active"] for op in ops):
+            continue
+        if any(op.attrs["active"] for run in same for op in _modal(run)):
+            yield Finding(
+                "training goes on in evaluation mode: dropout and batch statistics are off",
+                f"{facts.words['to_train']} again after each validation",
+                last.mode_set_at or last.at,
+                evidence=(f"step {last.step + 1} runs in evaluation mode, at {last.at}",),
+            )
+            continue
+        for op in ops:
+            idle = op.kind is Kind.DROPOUT or (last.training is False and not facts.loaded)
+            if idle and (op.at, op.module) not in ever_active and any(p.moved for p in parameters_of(upstream(op.inputs))):
+                yield Finding(
+                    f"{'dropout' if op.kind is Kind.DROPOUT else 'batch normalisation'} is off during training",
+                    f"{facts.words['to_train']} for the training step",
+                    last.mode_set_at or op.attrs.get("called_from") or last.at,
+                    op.module or None,
+                    severity=Severity.WARNING,
+                )
+                break
+
+
+def _modal(run: Pass) -> list[Op]:
+    return [op for op in run.needed if op.kind in (Kind.DROPOUT, Kind.BATCH_NORM) and any(v.learns for v in op.inputs)]

@@ -1,0 +1,1 @@
+"""The health record on disk. docs/record.md has the format."""

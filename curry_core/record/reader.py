@@ -1,0 +1,2 @@
+class RecordError(ValueError):
+    pass

@@ -1,0 +1,80 @@
+"""Questions that only the user's source text can answer: what a thing is called, and where it is defined."""
+
+import ast
+import linecache
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache
+from types import CodeType
+
+from curry_core.source import Location, user_files
+
+
+@cache
+def statements(file: str) -> tuple[ast.stmt, ...]:
+    """Every statement of a file, outer before inner. A file that isn't plain Python has none."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return ()
+    return tuple(node for node in ast.walk(tree) if isinstance(node, ast.stmt))
+
+
+def enclosing(at: Location) -> list[ast.stmt]:
+    return [node for node in statements(at.file) if node.lineno <= at.line <= (node.end_lineno or 0)]
+
+
+def statement_text(at: Location | None) -> str:
+    """The whole simple statement at a line, without comments."""
+    if at is None or not (nodes := enclosing(at)) or hasattr(nodes[-1], "body"):
+        return at.text if at else ""
+    return ast.unparse(nodes[-1])
+
+
+def loop_around(at: Location) -> range | None:
+    """The lines of the outermost loop around a line, within its function."""
+    for node in _within_function(at):
+        if isinstance(node, ast.For | ast.While):
+            return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+    return None
+
+
+def _within_function(at: Location) -> list[ast.stmt]:
+    nodes = enclosing(at)
+    starts = [i for i, node in enumerate(nodes) if isinstance(node, ast.FunctionDef)]
+    return nodes[starts[-1] :] if starts else nodes
+
+
+def words(places: Iterable[Location]) -> set[str]:
+    """The lower-case words in the names that some statements use."""
+    text = " ".join(map(statement_text, places))
+    return set(re.findall("[a-z]+", re.sub("([a-z])([A-Z])", r"\1_\2", text).lower()))
+
+
+def has_axis_annotation(code: CodeType) -> bool:
+    """Whether a function's signature has annotations that could be jaxtyping's, or aliases of them."""
+    for node in statements(code.co_filename):
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            start = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+            notes = [node.returns, *(arg.annotation for arg in ast.walk(node.args) if isinstance(arg, ast.arg))]
+            if start == code.co_firstlineno:
+                return any(note and ast.unparse(note) not in ("int", "float", "str", "bool", "None") for note in notes)
+    return False
+
+
+def search(pattern: str) -> Iterator[Location]:
+    compiled = re.compile(pattern)
+    for file in list(user_files):
+        for number, text in enumerate(linecache.getlines(file), 1):
+            if compiled.search(text.partition("#")[0]):
+                yield Location(file, number)
+
+
+def definition_of(path: str) -> Location | None:
+    """The line that defines a layer or parameter such as `encoder.fc1`, where exactly one line fits."""
+    for part in reversed(path.split(".")):
+        name = re.escape(part)
+        found = list(search(rf"""self\.{name}\s*=[^=]|["']{name}["']\s*:|name=["']{name}["']"""))
+        if found:
+            return found[0] if len(found) == 1 else None
+    return None

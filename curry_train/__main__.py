@@ -1,0 +1,3 @@
+from curry_train.cli import main
+
+main(prog_name="curry")

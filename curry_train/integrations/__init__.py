@@ -1,0 +1,1 @@
+"""curry inside other tools. Each module imports its own tool only."""

@@ -1,0 +1,1 @@
+"""Reporters render findings; they judge nothing."""
