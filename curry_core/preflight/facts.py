@@ -72,6 +72,7 @@ class Parameter:
     moves_while_frozen: str | None = None  # how
     identical_units: bool = False  # in its weights and in its gradient, still at the last step
     state_digest: bytes | None = None  # of its last weights and non-zero gradient together
+    passed_through: bool = False  # the optimizer hands its raw gradient back as its update
     decay: float | None = None  # update over weight, where the gradient is zero
     motions: list[Motion] = field(default_factory=list)
 
@@ -140,8 +141,7 @@ class Draw:
 
     stack: tuple[Location, ...]
     name: str
-    shape: tuple[int, ...]
-    in_loss: bool
+    in_loss: int  # which loss it belongs to; 0 outside any
     keys: list[tuple[int, bytes]] = field(default_factory=list)  # with the step of each
 
 

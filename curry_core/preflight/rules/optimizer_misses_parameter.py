@@ -11,13 +11,14 @@ from curry_core.syntax import words
 @rule(
     "optimizer-misses-parameter",
     under="assert_optimizer_groups_cover_all_params",
-    explains=("optimizer-holds-stale-parameter", "unused-layer", "gradients-not-cleared", "identical-units"),
+    explains=("optimizer-holds-stale-parameter", "unused-layer", "gradients-not-cleared", "identical-units", "update-climbs-loss"),
 )
 def optimizer_misses_parameter(facts: Facts) -> Iterator[Finding]:
     """A parameter receives a gradient, but no optimizer holds it.
 
     It keeps its initial value for the whole run, while the loss still falls. Layers in a plain list, and
-    layers replaced after the optimizer was built, end up this way. Under `curry check`, a whole model
+    layers replaced after the optimizer was built, end up this way; so do the leaves that `optax.masked`
+    leaves out, whose raw gradients are then added to them. Under `curry check`, a whole model
     that no optimizer holds, such as a teacher, is a note.
 
     Bad: `optimizer = Adam(model.parameters()); model.fc = nn.Linear(512, 10)`
@@ -26,6 +27,13 @@ def optimizer_misses_parameter(facts: Facts) -> Iterator[Finding]:
     """
     facts.need("parameters")
     require(facts.optimizers or [p for p in facts.parameters if p.moved], "there is no optimizer to compare with")
+    if passed := [p for p in facts.parameters if p.passed_through]:
+        yield Finding(
+            f"the optimizer leaves out {name_of(passed)}, and passes its raw gradients on as updates",
+            f"to freeze them, {facts.words['freeze']}; a mask alone leaves the other gradients untouched",
+            next((optimizer.at for optimizer in passed[0].optimizers), None),
+            passed[0].module,
+        )
     tried = any(run.loss for run in facts.passes)
     loose = [p for p in facts.parameters if p.in_model and p.trainable and not p.optimizers and not p.moved]
     missed = [p for p in loose if (p.nonzero_gradient or not tried) and (facts.optimizers or not p.motions)]

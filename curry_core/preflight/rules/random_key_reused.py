@@ -2,7 +2,9 @@ from collections.abc import Iterator
 
 from curry_core.finding import Finding, Severity
 from curry_core.preflight.facts import Draw, Facts, require
+from curry_core.preflight.passes import SCORING_WORDS
 from curry_core.preflight.rule import grouped, rule
+from curry_core.syntax import words
 
 
 @rule("random-key-reused", scope="loop")
@@ -29,7 +31,7 @@ def random_key_reused(facts: Facts) -> Iterator[Finding]:
             severity=Severity.ERROR if draw.in_loss and draw.name == "bernoulli" else Severity.WARNING,
         )
     inside = [draw for draw in draws if draw.in_loss and draw not in constant and len(draw.keys) > 1]
-    for same in grouped(inside, lambda draw: (draw.stack[-1:], draw.name, frozenset(draw.keys))).values():
+    for same in grouped(inside, lambda draw: (draw.in_loss, draw.name, frozenset(draw.keys))).values():
         if len(same) > 1:
             yield Finding(
                 f"{len(same)} draws in one step share a key, so their random numbers are the same",
@@ -44,5 +46,7 @@ def _is_constant(draw: Draw, steps: int) -> bool:
     rounds = {step for step, _ in draw.keys}
     by_round = {frozenset(key for _, key in keys) for keys in grouped(draw.keys, lambda pair: pair[0]).values()}
     if len(rounds) == 1:
-        return draw.in_loss and len(draw.keys) >= max(8, steps) and len({key for _, key in draw.keys}) == 1
+        return bool(draw.in_loss) and len(draw.keys) >= max(8, steps) and len({key for _, key in draw.keys}) == 1
+    if not draw.in_loss and words(draw.stack) & SCORING_WORDS:
+        return False  # validation noise is often fixed on purpose
     return len(by_round) == 1 and len(rounds) >= (3 if draw.in_loss else max(3, 0.4 * steps))

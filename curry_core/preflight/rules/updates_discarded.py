@@ -18,12 +18,12 @@ def updates_discarded(facts: Facts) -> Iterator[Finding]:
     Good: `state, loss = train_step(state, batch)`
     """
     facts.need("parameters")
-    facts.need_steps(3)
     followed = require([p for p in facts.parameters if p.motions], "updates are applied in place here")
     for at, group in grouped(followed, lambda p: p.applied_at).items():
         due = [sum(bool(_proposal(m.update, m.gradient)) for m in p.motions) for p in group]
         by_hand = all(m.update is None for p in group for m in p.motions)
-        if max(due) >= (12 if by_hand else 2) and not any(p.moved for p in group):
+        # Without an optimizer's word, gradients may be accumulating.
+        if max(due) >= (2 if not by_hand else 8 if facts.finished else 150) and not any(p.moved for p in group):
             yield Finding(
                 "the weights never change: every step starts from the same ones",
                 "return the new weights from the step and pass them to the next; "
