@@ -15,14 +15,13 @@ if TYPE_CHECKING:
     from curry_core.preflight.facts import Facts
     from curry_core.preflight.setup import Setup
     from curry_core.script.observation import Observation
+    from curry_core.trace import Op
 
 
 class Arrays(Protocol):
     name: str
 
     def owns_array(self, value: Any) -> bool: ...
-
-    def triple(self, array: Any) -> Triple: ...
 
     def to_numpy(self, array: Any) -> np.ndarray: ...
 
@@ -55,14 +54,23 @@ class ScriptObserver(Protocol):
         """Hook into the framework for `curry check`, and fill in `observation.facts` as the script runs."""
 
 
+class Surveyed(Protocol):
+    def ops(self) -> list[Op]: ...
+
+    def crashes(self, error: BaseException | None) -> list[Crash]: ...
+
+
 @runtime_checkable
 class Surveyor(Protocol):
     """Traces tensor operations, so that a crash can be followed upstream."""
 
-    def survey(self) -> AbstractContextManager[Callable[[BaseException], Crash | None]]: ...
+    def survey(self) -> AbstractContextManager[Surveyed]: ...
 
-    def trace_shapes(self, build_model: Callable[[], Any], cases: list[Any]) -> Iterator[Any] | None:
-        """Per case of input triples, the output's triples or a `Crash`. None if the model isn't this framework's."""
+    def without_weights(self, build: Callable[[], Any]) -> None:
+        """Call `build` with this framework's allocation switched off."""
+
+    def trace_shapes(self, build_model: Callable[[], Any], cases: list[dict[Any, Triple]]) -> list[Any]:
+        """For each case, by position or keyword: the outputs' triples; or a `Crash`, an error or a `Skip`."""
 
 
 @runtime_checkable

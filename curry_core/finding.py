@@ -33,6 +33,7 @@ class Finding:
     steps: tuple[int, ...] = ()
     ranks: tuple[int, ...] = ()
     survey: tuple[dict[str, Any], ...] = ()
+    noticed_at: Location | None = None  # of a crash: the operation that raised
 
     @property
     def file(self) -> str | None:
@@ -47,12 +48,14 @@ class Finding:
 
     def to_json(self) -> dict[str, Any]:
         entries = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "at"}
+        entries["noticed_at"] = self.noticed_at and list(self.noticed_at)
         return {"code": self.code, "severity": self.severity, "file": self.file, "line": self.line} | entries
 
     @classmethod
     def from_json(cls, entries: dict[str, Any]) -> "Finding":
         own: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in entries.items()}
         file, line = own.pop("file"), own.pop("line")
+        own["noticed_at"] = own["noticed_at"] and Location(*own["noticed_at"])
         return cls(**own | {"at": Location(file, line) if file else None, "severity": Severity(own["severity"])})
 
 

@@ -45,40 +45,38 @@ class Patches(ExitStack):
         self.around(owner, name, handler)
 
 
-class _ImportListener(importlib.abc.MetaPathFinder):
-    def __init__(self) -> None:
-        self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
-        self.finding: set[str] = set()
+_waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 
+
+class _TellingSpec(ModuleSpec):
+    """The import system marks a module's spec when the module has run, even one whose import began before we came."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and not value and self.name in sys.modules:
+            for listener in _waiting.pop(self.name, ()):
+                listener(sys.modules[self.name])
+
+
+class _Finder(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self.waiting or name in self.finding:
-            return None
-        self.finding.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self.finding.discard(name)
-        if spec is None or spec.loader is None or isinstance(spec.loader, type):
-            return spec
-        execute = spec.loader.exec_module
-
-        def execute_and_tell(module: ModuleType) -> None:
-            execute(module)
-            for listener in self.waiting.pop(module.__name__, ()):
-                listener(module)
-
-        spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None) if name in _waiting else None
+        if type(spec) is ModuleSpec:
+            spec.__class__ = _TellingSpec
         return spec
 
 
-_listener = _ImportListener()
+_finder = _Finder()
 
 
 def when_imported(name: str, listener: Callable[[ModuleType], None]) -> None:
     """Call `listener` with a module: now if it is loaded, else right after its import."""
-    if name in sys.modules:
-        listener(sys.modules[name])
-        return
-    _listener.waiting.setdefault(name, []).append(listener)
-    if _listener not in sys.meta_path:
-        sys.meta_path.insert(0, _listener)
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if getattr(spec, "_initializing", False):
+        spec.__class__ = _TellingSpec
+    elif sys.modules.get(name) is not None:
+        return listener(sys.modules[name])
+    _waiting.setdefault(name, []).append(listener)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)

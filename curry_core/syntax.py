@@ -47,8 +47,26 @@ def _within_function(at: Location) -> list[ast.stmt]:
 
 def words(places: Iterable[Location]) -> set[str]:
     """The lower-case words in the names that some statements use."""
-    text = " ".join(map(statement_text, places))
+    return words_in(" ".join(map(statement_text, places)))
+
+
+def words_in(text: str) -> set[str]:
     return set(re.findall("[a-z]+", re.sub("([a-z])([A-Z])", r"\1_\2", text).lower()))
+
+
+def methods_called(at: Location, lines: range) -> dict[str, Location]:
+    """The methods that some lines call, themselves or through the user's functions, each with a line that calls it."""
+    functions = {node.name: (file, node) for file in list(user_files) for node in statements(file) if isinstance(node, ast.FunctionDef)}
+    pending: list[tuple[str, ast.AST]] = [(at.file, node) for node in statements(at.file) if node.lineno == lines.start]
+    found: dict[str, Location] = {}
+    while pending:
+        file, body = pending.pop()
+        for call in (node for node in ast.walk(body) if isinstance(node, ast.Call)):
+            name = getattr(call.func, "attr", getattr(call.func, "id", ""))
+            if isinstance(call.func, ast.Attribute):
+                found.setdefault(name, Location(file, call.lineno))
+            pending += [functions.pop(name)] if name in functions else []
+    return found
 
 
 def has_axis_annotation(code: CodeType) -> bool:

@@ -67,7 +67,7 @@ NORMS = frozenset({Kind.NORM, Kind.BATCH_NORM})
 LOSSES = frozenset({Kind.CROSS_ENTROPY, Kind.NLL, Kind.KL, Kind.BCE, Kind.BCE_LOGITS, Kind.REGRESSION})
 LAYOUT = frozenset({Kind.RESHAPE, Kind.TRANSPOSE, Kind.COPY, Kind.INDEX})
 
-_order = itertools.count()
+clock = itertools.count()
 
 
 @dataclass(eq=False, slots=True)
@@ -108,7 +108,7 @@ class Op:
     outputs: tuple[Value, ...] = ()
     module: str = ""
     attrs: dict[str, Any] = field(default_factory=dict)
-    order: int = field(default_factory=_order.__next__)
+    order: int = field(default_factory=clock.__next__)
 
     @property
     def blame(self) -> Location | None:

@@ -13,7 +13,6 @@ from curry_jax import arrays
 
 class JaxBackend:
     name = "jax"
-    triple = staticmethod(triple_of)
     to_numpy = staticmethod(arrays.to_numpy)
 
     def owns_array(self, value: Any) -> bool:
@@ -44,7 +43,10 @@ class JaxBackend:
 
         return survey()
 
-    def trace_shapes(self, build_model: Callable[[], Any], cases: list[Any]) -> Iterator[Any] | None:
+    def without_weights(self, build: Callable[[], Any]) -> None:
+        jax.eval_shape(lambda: build())
+
+    def trace_shapes(self, build_model: Callable[[], Any], cases: list[Any]) -> list[Any]:
         from curry_jax.shapes import trace_shapes
 
         return trace_shapes(build_model, cases)

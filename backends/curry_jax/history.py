@@ -70,7 +70,7 @@ class History:
                 gradient, update = before.applied.get(index, (before.gradients[index], None))
                 parameter.motions.append(Motion(gradient, after.weights[index] - before.weights[index], update))
             parameter.moved = any(motion.change.any() for motion in parameter.motions)
-            if len(parameter.shape) > 1 and steps[-1].gradients[index].any():
+            if len(parameter.shape) > 1 and 0 < np.abs(steps[-1].gradients[index]).sum() < np.inf:
                 parameter.state_digest = digest(steps[-1].weights[index].tobytes() + steps[-1].gradients[index].tobytes())
         for updater in self.updaters.values():
             held = [self.parameters[index] for index in updater.leaves]

@@ -63,7 +63,7 @@ def adapt(model: Any, params: Any) -> Model:
     return _linen(model, params) if _is(model, "flax.linen") else _plain(model, params)
 
 
-def _mode(function: Callable, training: bool) -> dict[str, Any]:
+def mode_keywords(function: Callable, training: bool) -> dict[str, Any]:
     names = inspect.signature(function).parameters
     return {name: training == sense for name, sense in _MODE_KEYWORDS.items() if name in names}
 
@@ -74,7 +74,7 @@ def _key(function: Callable) -> dict[str, Any]:
 
 
 def _plain(function: Callable, params: Any) -> Model:
-    return Model(params, lambda params, training: partial(function, params, **_mode(function, training), **_key(function)), function)
+    return Model(params, lambda params, training: partial(function, params, **mode_keywords(function, training), **_key(function)), function)
 
 
 def _linen(module: Any, variables: Any) -> Model:
@@ -84,7 +84,7 @@ def _linen(module: Any, variables: Any) -> Model:
     def bound(params: Any, training: bool) -> Callable:
         def call(*args: Any, **kwargs: Any) -> Any:
             streams = {"params": jax.random.key(0), "dropout": jax.random.key(1)}
-            kwargs = _mode(module.__call__, training) | kwargs
+            kwargs = mode_keywords(module.__call__, training) | kwargs
             return module.apply({"params": params, **variables}, *args, rngs=streams, mutable=list(variables), **kwargs)[0]
 
         return call
@@ -100,7 +100,7 @@ def _nnx(module: Any) -> Model:
     def bound(params: Any, training: bool) -> Any:
         copy = nnx.merge(structure, params, rest, copy=True)
         copy.train() if training else copy.eval()
-        return partial(copy, **keywords) if callable(copy) and (keywords := _mode(copy.__call__, training)) else copy
+        return partial(copy, **keywords) if callable(copy) and (keywords := mode_keywords(copy.__call__, training)) else copy
 
     adapted = Model(params, bound, getattr(type(module), "__call__", None))  # noqa: B004
     copy = nnx.merge(structure, params, rest, copy=True)

@@ -21,7 +21,7 @@ from curry_core.script.observation import MAX_BACKWARDS, Observation
 from curry_core.source import Location, user_line, user_stack
 from curry_core.syntax import search
 from curry_core.trace import Kind
-from curry_jax import crashes, private
+from curry_jax import private
 from curry_jax.arrays import WORDS, device_index, is_array, is_float, plain, to_numpy
 from curry_jax.draws import DrawWatch
 from curry_jax.evaluations import EvaluationWatch
@@ -32,6 +32,7 @@ from curry_jax.losses import TracedLoss, trace_loss
 from curry_jax.optimizers import hook_updates, unmatched_clauses
 from curry_jax.program import Program
 from curry_jax.replay import Replayer
+from curry_jax.shapes import Surveyed
 from curry_jax.tracer import Tracer
 
 MAX_PASSES = 32
@@ -53,7 +54,7 @@ class Site:
     closed_over: dict
     defined_at: Location | None
     gradient_ids: list[int] = field(default_factory=list)
-    statistics: dict[int, State] = field(default_factory=dict)
+    statistics: State | None = None
     passes: int = 0
     received: int = 0
 
@@ -71,8 +72,7 @@ class Observer:
         self._break_at: int | None = None
         self._call_began = 0.0
         self._busy = False  # with curry's own JAX work, or inside a loss
-        self._crash: Crash | None = None
-        self._donated_at: list[Location | None] = []
+        self._surveyed = Surveyed()
         self._last_inputs: list[Any] = []
         self._fresh = False
         self._schedules: list[tuple[Callable, Location | None]] = []
@@ -84,7 +84,7 @@ class Observer:
         hook_gradients(patches, self._differentiate)
         hook_dropout(patches, lambda: None if self._busy else self.evaluations.saw_eager_dropout())
         self.draws.install(patches)
-        when_imported("optax", self._hook_optax)
+        when_imported("optax", lambda optax: self._aside(self._hook_optax, optax, areas=("state", "parameters")))
         when_imported("flax.nnx", lambda nnx: patches.after(nnx.Optimizer, "__init__", self._note_filter))
         when_imported("flax.linen", lambda linen: patches.after(linen.Module, "apply", partial(self._note_apply, linen.Module.apply)))
         self.observation.collectors.append(self._collect)
@@ -116,17 +116,14 @@ class Observer:
             return function(*args, **kwargs)
         self._call_began = time.monotonic()
         given = [leaf for leaf in jax.tree.leaves((args, kwargs)) if is_array(leaf)]
-        alive = [leaf for leaf in given if isinstance(leaf, jax.Array) and not leaf.is_deleted()]
         try:
-            result = function(*args, **kwargs)
+            result = self._surveyed.call(function, args, kwargs)
             if self._sites:
                 jax.block_until_ready(result)
                 jax.effects_barrier()
         except Exception:
             if self._break_at is None:
                 raise
-        if any(leaf.is_deleted() for leaf in alive):
-            self._donated_at.append(user_line())
         if self._gradients or self._updates:
             self._fresh = not any(leaf is earlier for leaf in given if leaf.ndim > 1 for earlier in self._last_inputs[-8:])
             self._last_inputs = given
@@ -145,7 +142,7 @@ class Observer:
             self.observation.stop_if_due()
         self._busy, self.draws.loss = True, hash(stack) or 1
         try:
-            traced = trace_loss(loss, arguments, partial(setattr, self, "_crash"), defined)
+            traced = trace_loss(loss, arguments, self._surveyed.note, defined)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             if not eager:
                 raise
@@ -287,16 +284,15 @@ class Observer:
         site.history.mean_loss = bool(loss.producer and loss.producer.name == "mean")
         self.facts.passes.append(run)
         norms = [op for op in run.needed if op.kind is Kind.BATCH_NORM and op.attrs["active"]]
-        for index, op in enumerate(norms[:1]):
-            running = [inputs[slot] for value in op.inputs[1:] if not value.learns and (slot := trace.slots.get(value)) in inputs]
+        if norms:
+            given = [value for other in run.ops if other.kind is Kind.BATCH_NORM for value in other.inputs if len(value.shape) == 1]
+            running = [inputs[slot] for value in given if not value.learns and (slot := trace.slots.get(value)) in inputs]
             if running:
-                state = site.statistics.setdefault(index, State("statistics", site.history.at))
-                state.given.append(digest(b"".join(to_numpy(array).tobytes() for array in running)))
+                site.statistics = site.statistics or State("statistics", site.history.at)
+                site.statistics.given.append(digest(b"".join(to_numpy(array).tobytes() for array in running)))
 
     def _find_crash(self, error: BaseException | None) -> Crash | None:
-        if self._crash and (error is None or str(self._crash.error) in str(error)):
-            return self._crash
-        return error and (crashes.donated_crash(error, self._donated_at) or crashes.crash_of(error, crashes.operands_of(error)))  # type: ignore[return-value]
+        return next(iter(self._surveyed.crashes(error)), None)
 
     def _collect(self) -> None:
         self._busy = True
@@ -321,7 +317,7 @@ class Observer:
                 parameter.nonzero_gradient |= sum(len(h.parameters) == len(history.parameters) for h in trained) > 1 and (parameter.name, parameter.shape) in learning
         for replica in facts.replicas:
             replica.summed_at = next(search(r"psum\(.*grad"), None)
-        facts.states += [state for site in self._sites.values() if site.history in trained for state in site.statistics.values()]
+        facts.states += [site.statistics for site in self._sites.values() if site.history in trained and site.statistics]
         facts.loaded |= bool(trained) and next(search(r"\.restore\(|restore_checkpoint|from_pretrained|deserialise_leaves|from_bytes|pickle\.load"), None) is not None
         for schedule, at in self._schedules[:1] if trained else ():
             with facts.measuring():

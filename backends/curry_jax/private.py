@@ -57,6 +57,25 @@ def bind(eqn: Any, operands: Sequence[Any], without_mesh: bool) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+def without_callbacks(jaxpr: Any) -> Any:
+    """A jaxpr less the user's prints and logging callbacks, which mustn't run twice."""
+
+    def strip(value: Any) -> Any:
+        if isinstance(value, core.ClosedJaxpr | core.Jaxpr) and value.effects:
+            inner = getattr(value, "jaxpr", value)
+            return without_callbacks(value) if inner is value else value.replace(jaxpr=without_callbacks(inner))
+        return tuple(map(strip, value)) if type(value) is tuple else value
+
+    kept = []
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in ("debug_callback", "debug_print", "io_callback"):
+            if eqn.outvars:
+                raise NotImplementedError("the step reads from the host with io_callback, so it can't be run twice")
+        else:
+            kept.append(eqn.replace(params={key: strip(value) for key, value in eqn.params.items()}) if eqn.effects else eqn)
+    return jaxpr.replace(eqns=kept)
+
+
 # A debug callback that `vmap` doesn't unroll: it reports the first element only.
 _emit = jax.extend.core.Primitive("curry_emit")
 _emit.multiple_results = True

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from curry_core.preflight.facts import Parameter
+from curry_core.source import Location
 from curry_core.trace import LOSSES, Kind, Op, Value, origin
 from curry_jax.arrays import is_float, triple
 from curry_jax.op_kinds import BY_PRIMITIVE, Group, groups_of
@@ -28,7 +29,7 @@ class Tracer:
         self._groups: dict[Program, list[Group]] = {}
         self._known_shapes = known_shapes
 
-    def trace(self, parameters: dict[Slot, Parameter], closed_over: dict[Slot, Parameter] | None = None, at: object = None) -> Trace:
+    def trace(self, parameters: dict[Slot, Parameter], closed_over: dict[Slot, Parameter] | None = None, at: Location | None = None) -> Trace:
         """`closed_over` are the inputs that are the parameters again, read from an enclosing scope."""
         trace, inputs = Trace(), []
         fixed = self._fixed_weights(parameters)
@@ -36,8 +37,9 @@ class Tracer:
             parameter = parameters.get(slot) or (closed_over or {}).get(slot)
             value = Value(triple(slot.aval), None, parameter, bool(parameter) or slot in fixed, bool(parameter))
             if parameter and slot not in parameters:
-                use = next((g.stack[-1:] + g.stack[:1] for g in self._groups_of(self.program) if slot in g.inputs), ())
-                trace.ops.append(Op(Kind.CUT, "closure", (value,), at or (use[0] if use else None)))  # type: ignore[arg-type]
+                use = next((g.stack[0] for g in self._groups_of(self.program) if slot in g.inputs and g.stack), None)
+                whole = len(closed_over or ()) == len(parameters)
+                trace.ops.append(Op(Kind.CUT, "closure", (value,), (whole and at) or use or at))
                 value = trace.ops[-1].add_output(value.triple, False)
             inputs.append(value)
         self._add(self.program, inputs, trace)

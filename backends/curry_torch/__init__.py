@@ -12,7 +12,6 @@ from curry_torch import arrays
 
 class TorchBackend:
     name = "torch"
-    triple = staticmethod(arrays.triple)
     to_numpy = staticmethod(arrays.to_numpy)
 
     def owns_array(self, value: Any) -> bool:
@@ -49,7 +48,13 @@ class TorchBackend:
 
         return survey()
 
-    def trace_shapes(self, build_model: Callable[[], Any], cases: list[Any]) -> Iterator[Any] | None:
+    def without_weights(self, build: Callable[[], Any]) -> None:
+        from curry_torch.shapes import faked
+
+        with faked():
+            build()
+
+    def trace_shapes(self, build_model: Callable[[], Any], cases: list[Any]) -> list[Any]:
         from curry_torch.shapes import trace_shapes
 
         return trace_shapes(build_model, cases)

@@ -1,5 +1,6 @@
 """Follows values that leave torch as NumPy arrays or Python numbers, and come back without their graph."""
 
+import math
 from typing import Any
 
 import torch
@@ -34,8 +35,15 @@ class Escapes:
             left = value.producer
             assert left
             if number is not None:
-                returns = bool(numbers) and ((number in numbers and number not in (0, 1)) or left.at == op.at)
+                returns = bool(numbers) and (left.at == op.at or any(_is_multiple(own, number) for own in numbers))
             else:
                 returns = rewraps and (value.size == results[0].numel() or left.module == op.module != "")
             if returns:
                 op.inputs += (value,)
+
+
+def _is_multiple(number: float, escaped: float) -> bool:
+    """Whether a number is the escaped one times a weight that a person would type. Round numbers prove nothing."""
+    if not (escaped and math.isfinite(number / escaped)) or float(f"{number:.5g}") == number:
+        return False
+    return math.isclose(float(f"{number / escaped:.3g}"), number / escaped, rel_tol=1e-12)

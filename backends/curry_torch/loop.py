@@ -11,7 +11,7 @@ from curry_core.patching import Patches
 from curry_core.preflight.facts import Event, Optimizer, Parameter
 from curry_core.script.observation import Observation
 from curry_core.source import Location, user_line
-from curry_core.trace import Kind, Op, origin
+from curry_core.trace import LAYOUT, Kind, Op, origin
 from curry_torch.probes import held_by, is_nonzero
 from curry_torch.tracer import Tracer, weight_behind
 from curry_torch.weights import fingerprint
@@ -181,7 +181,8 @@ class LoopWatch:
         elif target and "gradient" in op.attrs and op.name not in ("grad", "set_grad") and len(op.inputs) > 1:
             self._update_by_hand(target, op)
         elif target and op.attrs.get("in_place") and self.facts.events is None:
-            target.written_at = op.at
+            moved_only = op.name == "set_data" and origin(op.inputs[-1], LAYOUT | _ALIAS).parameter is target
+            target.written_at = target.written_at if moved_only else op.at
         elif target and op.attrs.get("in_place") and not target.optimizers and self.observation.backwards:
             self._update_by_hand(target, op)
 

@@ -16,7 +16,7 @@ from curry_torch.tracer import Call, Tracer
 
 
 def _reader(calls: list[Call]) -> Callable:
-    return {value: tensor for call in calls for value, tensor in call.held.items()}.get
+    return {value: tensor for call in calls for value, tensor in call.held.items() if tensor.layout is torch.strided}.get
 
 
 def training_pass(tracer: Tracer, calls: list[Call], loss: torch.Tensor, at: Location | None) -> tuple[Pass, list[Call]]:

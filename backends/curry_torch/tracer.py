@@ -1,5 +1,6 @@
 """Turns the torch functions that run into the neutral op trace."""
 
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from curry_core.handoff.crash import Crash
 from curry_core.patching import Patches
 from curry_core.preflight.facts import Facts, Parameter
 from curry_core.source import Location, user_line, user_stack
-from curry_core.trace import LAYERS, LOSSES, Kind, Op, Value, origin
+from curry_core.trace import LAYERS, LOSSES, Kind, Op, Value, origin, upstream
 from curry_torch import op_kinds
 from curry_torch.arrays import triple
 from curry_torch.escapes import Escapes
@@ -65,6 +66,7 @@ class Tracer(TorchFunctionMode):
         self.forwards = 0
         self.on_backward: Callable[[Callable[[], Any], torch.Tensor], Any] = lambda run, _: run()
         self.on_write: Callable[[Op, list[torch.Tensor]], None] | None = None  # touching a weight or a gradient
+        self.on_result: Callable[[Op, list[torch.Tensor], list[torch.Tensor]], None] | None = None
         self.before_write: Callable[[torch.Tensor], None] | None = None
         self.before_forward: Callable[[], None] = lambda: None
         self._values: dict[int, tuple[weakref.ref, Value]] = {}
@@ -111,7 +113,7 @@ class Tracer(TorchFunctionMode):
         entry = self._values.get(id(tensor))
         value = entry[1] if entry else None
         learns = tensor.requires_grad
-        is_leaf_weight = learns and not (value and value.weighted and not value.parameter) and tensor.is_leaf
+        is_leaf_weight = learns and not (value and value.weighted and not value.parameter) and _is_leaf(tensor)
         if is_leaf_weight or isinstance(tensor, torch.nn.Parameter):
             facts = triple(tensor)
             if value is None or not value.parameter or value.learns != learns or value.triple != facts:
@@ -121,7 +123,7 @@ class Tracer(TorchFunctionMode):
                 value = self.bind(tensor, Value(facts, None, parameter, True, learns))
         elif value is None:
             value = self.bind(tensor, Value(triple(tensor), None, None, learns, learns))
-        elif learns and not value.learns and not tensor.is_leaf:
+        elif learns and not value.learns and not _is_leaf(tensor) and not (value.producer and value.producer.kind is Kind.CUT):
             value.weighted = value.learns = True  # a custom autograd function attached it after it was computed
         return value
 
@@ -203,7 +205,14 @@ class Tracer(TorchFunctionMode):
             inputs = tensors_in(args[1:2] or [kwargs.get("inputs")])
             if not outputs or (function.name != "backward" and not any(id(t) in self.parameters for t in inputs[:1] if t.ndim)):
                 return func(*args, **kwargs)
-            result = self.on_backward(lambda: func(*args, **kwargs), outputs[0])
+            try:
+                result = self.on_backward(lambda: func(*args, **kwargs), outputs[0])
+            except RuntimeError as error:
+                # Some losses accept a wrong shape, and leave it to their backward pass to notice.
+                losses = [op for op in upstream([self.value_of(outputs[0])], lambda op: op.kind not in LAYERS) if op.kind in LOSSES]
+                if losses and re.search("size|shape|dtype|device", str(error)):
+                    self.failure = Crash(error, losses[-1], [op for call in self.calls for op in call.ops])
+                raise
             for weight, gradient in zip(inputs, result or ()):
                 if gradient is not None and id(weight) in self.parameters:
                     parameter = self.parameter_of(weight)
@@ -261,11 +270,13 @@ class Tracer(TorchFunctionMode):
             self._begin_call(Call())
         for tensor in results[:256]:
             if not (isinstance(tensor, torch.nn.Parameter) and any(tensor is operand for operand in operands)):
-                learns = op.kind is not Kind.CUT and tensor.requires_grad and not tensor.is_leaf
+                learns = op.kind is not Kind.CUT and tensor.requires_grad and not _is_leaf(tensor)
                 self.bind(tensor, op.add_output(triple(tensor), learns))
         if op.kind in (Kind.ATTENTION, Kind.RECURRENT) and (active := op_kinds.built_in_dropout(function, args, kwargs)) is not None:
             op.attrs["dropout"] = active
         self._keep(op)
+        if self.on_result:
+            self.on_result(op, operands, results)
         if self.holds and self._count < MAX_OPS and (weighted or op.kind in (Kind.ONE_HOT, Kind.RESHAPE)):
             self._hold(op, operands, (func, args, kwargs, bool(results and args) and results[0] is args[0]))
 
@@ -296,6 +307,13 @@ class Tracer(TorchFunctionMode):
             slots = {id(tensor): value for tensor, value in zip(operands, op.inputs)}
             autocast = [(d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
             call.tape[op] = func, _blank(args, slots), _blank(kwargs, slots), mutates, autocast
+
+
+def _is_leaf(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view made under no_grad, whose base has been written since
+        return False
 
 
 def _blank(nest: Any, slots: dict[int, Value]) -> Any:

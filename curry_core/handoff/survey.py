@@ -11,6 +11,7 @@ from curry_core.handoff.triple import Triple, triple_of
 from curry_core.handoff.walk import explain
 from curry_core.nested import arrays
 from curry_core.source import Location, is_user_file, user_line
+from curry_core.trace import clock
 
 if TYPE_CHECKING:
     from curry_core.script.observation import Observation
@@ -28,7 +29,7 @@ def add_row(rows: list[dict], tag: str, t: Any, expected: Triple, error: Excepti
         "at": str(at or ""),
         "declared": True,
         "expects": repr(tuple(expected)) if declared else None,
-        "statement": at.text.strip() if at else "",
+        "order": next(clock),
     }
     rows[:] = [old for old in rows if not once or (old["tag"], old["at"]) != (tag, row["at"])][1 - MAX_ROWS :] + [row]
 
@@ -54,4 +55,7 @@ def diagnose_crash(error: BaseException | None, crash: Crash | None, declared: l
     if crash is None:
         return None
     finding = explain(crash)
-    return replace(finding, survey=(*declared, *finding.survey))
+    # A declared handoff that holds vouches for what ran before it.
+    vouched = max((row["order"] for row in declared if row["status"] == "matching"), default=-1)
+    found = [row | {"status": "matching"} if row["order"] < vouched else row for row in finding.survey]
+    return replace(finding, survey=tuple(sorted([*declared, *found], key=lambda row: row["order"])), noticed_at=crash.op.at)

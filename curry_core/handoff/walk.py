@@ -15,7 +15,7 @@ from curry_core.trace import LAYERS, LOSSES, NORMS, Kind, Op, Value, origin, ups
 
 MAX_ROWS = 40
 _DEVICE_ERROR = re.compile(r"device", re.I)
-_DTYPE_ERROR = re.compile(r"dtype|scalar type|\btype\b.*\btype\b|not implemented for|must have an integer|integer type|Double|Half|Long")
+_DTYPE_ERROR = re.compile(r"dtype|scalar type|\btype\b.*\btype\b|not implemented for|an integer|integer type|Double|Half|Long")
 
 
 @dataclass
@@ -210,7 +210,7 @@ def _survey(ops: list[Op], crash: Crash, suspect: Suspect) -> list[dict[str, Any
         op = value.producer
         status = "diverged" if value in suspect.path else "matching" if value in pairs else "UNKNOWN"
         tag = (op.module or op.name) if op else "input"
-        rows.append({"tag": tag, "triple": str(value.triple), "status": status, "at": str(op.at if op else ""), "declared": False})
+        rows.append({"tag": tag, "triple": str(value.triple), "status": status, "at": str(op.at if op else ""), "declared": False, "order": op.order if op else -1})
     return rows
 
 

@@ -206,7 +206,7 @@ class Facts:
     broken_contracts: list[tuple[str, Location | None]] | None = None
     splits: list[tuple[Split, Split]] = field(default_factory=list)  # training and validation, read directly
     fits: list[Fit] = field(default_factory=list)
-    tables: list[np.ndarray] = field(default_factory=list)  # the arrays in the script's variables
+    tables: dict[str, np.ndarray] = field(default_factory=dict)  # the arrays in the script's variables
     bypassed_sync: list[Location | None] | None = None  # None without a wrapper that syncs gradients
     replicas: list[Replica] = field(default_factory=list)
 

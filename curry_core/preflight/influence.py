@@ -64,9 +64,9 @@ def measure_influence(run: Pass, probe: Probe, to_numpy: Callable[[Any], np.ndar
     rows = output.size // (head.classes or 1) if head and head.classes else output.shape[0]
     earlier = [value for value in lineage(main, _KEEPS_ORDER) if len(value.shape) > 1 and value.size == main.size]
     root = earlier[-1] if earlier else main
-    influence.batch = root.shape[0]
-    if influence.batch > 1 and rows % influence.batch == 0:
-        influence.mixed = not _one_sample(masks[main].reshape(root.shape), rows, root)
+    influence.batch = output.shape[0] if output.shape[0] in root.shape[:-1] or rows % root.shape[0] else root.shape[0]
+    if influence.batch > 1 and influence.batch in root.shape:
+        influence.mixed = not _one_sample(masks[main].reshape(root.shape), output, rows, root)
     verdicts = [
         bool(np.moveaxis(masks[value], a.time_axis, 0)[influence.position + 1 :].any())
         for a in influence.alignments
@@ -98,11 +98,12 @@ def _on_input(mask: np.ndarray, value: Value) -> np.ndarray:
     return mask.reshape(value.size, -1).any(1).reshape(value.shape)
 
 
-def _one_sample(mask: np.ndarray, rows: int, root: Value) -> bool:
+def _one_sample(mask: np.ndarray, output: Value, rows: int, root: Value) -> bool:
     touched = axes_touched(mask)
-    if touched[0].sum() == 1:
+    if any(axis.sum() == 1 and len(axis) > 1 and (not index or len(axis) == output.shape[0] != mask.shape[0]) for index, axis in enumerate(touched)):
         return True
-    time_major = mask.ndim > 1 and mask.shape[1] > 1 and rows % mask.shape[1] == 0
+    per_position = mask.ndim > 1 and (rows == mask.shape[0] * mask.shape[1] or mask.shape[1] in output.shape[: max(1, len(output.shape) - 1)])
+    time_major = per_position and mask.shape[1] > 1
     from_a_loader = root.loader and root.loader.batch_size == root.shape[0] not in root.shape[1:2]
     return time_major and touched[1].sum() == 1 and not from_a_loader
 
@@ -159,9 +160,12 @@ def last_spreading_op(run: Pass, confined: Callable[[Value, Touched], bool | Non
     """The last operation whose result is confined to what it should be while an operand is not, and that operand."""
     touched = run.influence.touched if run.influence else {}
     ops = sorted({value.producer for value in touched if value.producer}, key=lambda op: -op.order)
-    for op in ops:
-        if any(value in touched and confined(value, touched[value]) for value in op.outputs):
-            for operand in op.inputs:
-                if operand in touched and confined(operand, touched[operand]) is False:
-                    return op, operand
-    return None
+    found = [
+        (op, operand)
+        for op in ops
+        if any(value in touched and confined(value, touched[value]) for value in op.outputs)
+        for operand in op.inputs
+        if operand in touched and confined(operand, touched[operand]) is False
+    ]
+    # A residual connection's operand has spread through the other branch, not through the sum.
+    return min(found, key=lambda pair: pair[0].kind in (Kind.ARITHMETIC, Kind.JOIN), default=None)

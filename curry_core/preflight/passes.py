@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from curry_core.preflight.influence import Influence
 
 HELD_OUT_WORDS = frozenset({"val", "valid", "validation", "validate", "test", "dev", "held", "heldout", "holdout"})
+TRAINING_WORDS = frozenset({"train", "training", "tr", "trn"})
 SCORING_WORDS = HELD_OUT_WORDS | {"eval", "evaluate", "evaluation", "accuracy"}
 OVER_CLASSES = frozenset({Kind.CROSS_ENTROPY, Kind.NLL, Kind.LOG_SOFTMAX, Kind.LOGSUMEXP, Kind.SOFTMAX})
 
@@ -110,11 +111,16 @@ class Pass:
         return self.input.sample.digests if self.input and self.input.sample else ()
 
     @cached_property
+    def hand_written_labels(self) -> Value | None:
+        """The data that picks entries out of a prediction, by indexing or as a one-hot factor."""
+        return next(filter(None, map(_hand_written_labels, self.tail)), None)
+
+    @cached_property
     def heads(self) -> list[Head]:
         found = [Head(op, op.inputs[0], _second(op)) for op in self.tail if op.kind in LOSSES and op.inputs]
         if found:
             return found
-        labels = next(filter(None, map(_hand_written_labels, self.tail)), None)
+        labels = self.hand_written_labels
         for kinds in ({Kind.LOG_SOFTMAX, Kind.LOGSUMEXP}, {Kind.SOFTMAX}):
             if labels and (found := [Head(op, op.inputs[0], labels) for op in self.tail if op.kind in kinds]):
                 return found[-1:]
@@ -195,7 +201,10 @@ def _take_scores(head: Head, array: Any, to_numpy: Callable[[Any], np.ndarray]) 
 
 def active_dropout(ops: list[Op]) -> list[Op]:
     """The operations that drop units: dropout layers and functions, and random masks multiplied in by hand."""
-    return [op for op in ops if op.drops or _masks_at_random(op)]
+    # A flag that is an array picks between the dropped and the whole at run time, so the trace can't tell.
+    switched = [op for op in ops if op.name == "where" and any(value.is_data and not value.shape for value in op.inputs)]
+    optional = {made for op in switched for made in upstream(op.inputs, lambda made: made.kind is Kind.ARITHMETIC)}
+    return [op for op in ops if op not in optional and (op.drops or _masks_at_random(op))]
 
 
 def _masks_at_random(op: Op) -> bool:
@@ -208,6 +217,6 @@ def _masks_at_random(op: Op) -> bool:
         if made is None or op.order - made.order > 8 or len(operand.shape) < 2:
             continue
         noise = made.kind is Kind.COMPARE and any(v.producer and v.producer.kind is Kind.RANDOM for v in made.inputs)
-        if (noise or made.kind is Kind.BERNOULLI) and operand.shape[-1] == op.outputs[0].shape[-1]:
-            return not any(v.learns for v in made.inputs if made.kind is Kind.BERNOULLI)
+        if (noise or made.kind is Kind.BERNOULLI) and operand.shape[-1] in (1, op.outputs[0].shape[-1]):
+            return not any(v.learns or (v.is_float and v.is_data and not v.shape) for v in made.inputs)
     return False

@@ -12,21 +12,22 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import orjson
 
 from curry_core.backend import ScriptObserver
 from curry_core.config import parse_config
-from curry_core.finding import Report, Skip
+from curry_core.finding import Report
 from curry_core.handoff.crash import Crash
 from curry_core.handoff.survey import diagnose_crash
 from curry_core.patching import Patches
-from curry_core.preflight.facts import Facts
+from curry_core.preflight.facts import Area, Facts
 from curry_core.preflight.rule import all_rules
 from curry_core.preflight.runner import judge
 from curry_core.script import fits, variables
 from curry_core.script.boot import settings
+from curry_core.source import user_files
 
 DEFAULT_STEPS = 20
 FEWEST_STEPS = 3
@@ -62,7 +63,8 @@ class Observation:
 
     def attach(self, backend: Any) -> None:
         if isinstance(backend, ScriptObserver):
-            backend.observe(self)
+            with self.facts.measuring(*get_args(Area)):
+                backend.observe(self)
 
     def watch_fits(self) -> None:
         fits.watch_sklearn(self._fits)
@@ -105,7 +107,7 @@ class Observation:
         try:
             self._report(stopped=True, reason=reason)
         except Exception:
-            traceback.print_exc()
+            traceback.print_exc(file=sys.__stderr__)
         _exit(0)
 
     def _hook_into_exits(self) -> None:
@@ -145,10 +147,9 @@ class Observation:
         trained = self._started is not None and not is_forked_helper
         if trained:
             with facts.measuring("data"):
-                facts.tables = [table for _, table in variables.tables(self._variables)]
+                facts.tables = dict(variables.tables(self._variables))
                 facts.fits += [*fits.as_facts(self._fits), *variables.normalised_tables(self._variables)]
             if not self._error or facts.steps:
-                facts.lose(Skip("no shape is declared; annotate the model with jaxtyping"), "shapes")
                 report = judge(facts, [rule for rule in all_rules() if rule.scope != "ranks"], self.config)
         crashed = []
         with facts.measuring():
@@ -159,6 +160,7 @@ class Observation:
             "crash": [replace(finding, ranks=ranks).to_json() for finding in crashed],
             "replicas": [asdict(replica) for replica in facts.replicas],
             "handoffs": self.handoffs,
+            "files": list(user_files),
             "words": facts.words,
             "steps": facts.steps,
             "trained": trained,

@@ -42,6 +42,7 @@ class Outcome:
     crash: Finding | None = None
     handoffs: list[dict] = field(default_factory=list)
     failed: bool = False  # the script itself did
+    files: list[str] = field(default_factory=list)  # the user's, that ran
 
 
 def run_check(script: tuple[str, ...], config: Config, stdout: Any = None) -> Outcome:
@@ -116,7 +117,7 @@ def _outcome(parts: list[dict], status: int, interrupted: bool, config: Config) 
     if not code and (interrupted or failed or not looked):
         code = 2
     handoffs = [row for part in parts for row in part["handoffs"]]
-    return Outcome(report, code, crashes[0] if crashes else None, handoffs, failed)
+    return Outcome(report, code, crashes[0] if crashes else None, handoffs, failed, sorted({file for part in parts for file in part["files"]}))
 
 
 def _compare_ranks(parts: list[dict], config: Config) -> Report:

@@ -40,10 +40,14 @@ class Launch:
     def __init__(self, script: tuple[str, ...], config: Config, environment: dict[str, str], stdout: Any, **settings: Any) -> None:
         settings |= {"id": uuid.uuid4().hex, "parent": os.getpid(), "config": asdict(config)}
         settings["frameworks"] = [entry.name for entry in declared("curry.backends")]
-        self._mark = json.dumps(settings)
+        self.name, self._mark = settings["id"], json.dumps(settings)
         path = os.pathsep.join(filter(None, [str(Path(boot.__file__).with_name("site")), os.environ.get("PYTHONPATH")]))
         environment = os.environ | environment | {boot.ENVIRONMENT_KEY: self._mark, "PYTHONPATH": path}
         self.process = subprocess.Popen(command_line(script), env=environment, stdout=stdout)
+
+    @property
+    def has_terminal(self) -> bool:
+        return any(os.isatty(descriptor) for descriptor in (0, 1, 2))
 
     def kill_all(self) -> None:
         """By the mark in their environment, so that orphans and processes in sessions of their own are found too."""

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -55,8 +55,10 @@ class Output:
         """SARIF needs standard output to itself."""
         return sys.stderr if self.style == "sarif" else None
 
-    def emit(self, report: Report, record: Any = None, more: dict[str, Any] | None = None) -> None:
-        text = terminal.render(report, colour=True, skipped=self.verbose)
+    def emit(self, report: Report, record: Any = None, more: dict[str, Any] | None = None, shown: Container[tuple] = ()) -> None:
+        """`shown` are the findings that were printed as they were raised."""
+        new = [finding for finding in report.sorted().findings if (finding.code, finding.where, finding.severity) not in shown]
+        text = terminal.render(report, colour=True, skipped=self.verbose, findings=new)
         if not self.verbose and any(check.status == "skipped" for check in report.checks):
             text += " (--verbose says why)"
         click.echo(f"\n{text}", err=self.style == "sarif")

@@ -49,8 +49,8 @@ def tally(report: Report) -> str:
     return f"{counts}; {ends['passed']} checks passed, {ends['failed']} failed, {ends['skipped']} skipped"
 
 
-def render(report: Report, colour: bool = False, skipped: bool = True) -> str:
-    parts = [render_finding(finding, colour) for finding in report.sorted().findings]
+def render(report: Report, colour: bool = False, skipped: bool = True, findings: list[Finding] | None = None) -> str:
+    parts = [render_finding(finding, colour) for finding in (report.sorted().findings if findings is None else findings)]
     reasons: dict[str | None, list[str]] = {}
     for check in report.checks if skipped else ():
         if check.status == "skipped":

@@ -7,7 +7,8 @@ from curry_core.preflight.facts import Facts
 from curry_core.preflight.fitting import normalised_exactly
 from curry_core.preflight.passes import HELD_OUT_WORDS
 from curry_core.preflight.rule import rule
-from curry_core.syntax import search, words
+from curry_core.preflight.samples import row_digests
+from curry_core.syntax import search, words, words_in
 
 
 @rule("fitted-before-split", under="assert_no_leak_in_data_pipeline")
@@ -28,7 +29,10 @@ def fitted_before_split(facts: Facts) -> Iterator[Finding]:
     for train, held in facts.splits:
         trained |= set(train.digests)
         scored |= set(held.digests) - set(train.digests) if held.is_held_out else set()
-    named = [run for run in facts.passes if not run.loss and words(run.stack) & HELD_OUT_WORDS]
+    held_out = [table for name, table in facts.tables.items() if words_in(name) & HELD_OUT_WORDS and table.dtype.kind == "f"]
+    if facts.fits and not scored:
+        scored = set(row_digests(max(held_out, key=np.size))) - trained if held_out else set()
+    named = held_out or [run for run in facts.passes if not run.loss and words(run.stack) & HELD_OUT_WORDS]
     for fit in facts.fits:
         shared = len(scored & fit.digests)
         also_others = scored - fit.digests  # rows that the fit never saw: then the rest were training rows

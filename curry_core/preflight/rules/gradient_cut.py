@@ -39,6 +39,11 @@ def gradient_cut(facts: Facts) -> Iterator[Finding]:
             if silent and op.cuts and (lost := silent.intersection(parameters_of([op, *_before(op)]))):
                 silent -= lost
                 causes.setdefault(op.attrs.get("no_grad") or op.at, (op, []))[1].extend(lost)
+    terms = [v.producer for run in runs for op in run.tail if op.name == "add" and not op.outputs[0].shape for v in op.inputs]
+    for cut in terms:
+        if cut and cut.name in ("item", "to_float") and cut.at not in causes:
+            message = "this term joins the loss as a plain number, so it gives no gradient"
+            yield Finding(message, "add the tensor itself, and take .item() only for logging", cut.at, severity=Severity.WARNING)
     for at, (op, found) in causes.items():
         group = [p for p in facts.parameters if p in found]
         how = "no_grad" if "no_grad" in op.attrs else op.name

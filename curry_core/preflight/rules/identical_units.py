@@ -22,7 +22,7 @@ def identical_units(facts: Facts) -> Iterator[Finding]:
     facts.need_steps(5)
     require([p for p in facts.parameters if p.moved], "no weight has moved yet")
     live = {p for run in facts.distinct_training() for p in parameters_of(run.live)}
-    same = [p for p in facts.parameters if p.identical_units and p in live and (p.nonzero_gradient or _all_stuck(facts))]
+    same = [p for p in facts.parameters if p.identical_units and p in live and (p.in_model or p.moved or p.optimizers) and (p.nonzero_gradient or _all_stuck(facts))]
     if same:
         yield Finding(
             f"all units of {name_of(same)} are identical, and stay so",
@@ -30,7 +30,7 @@ def identical_units(facts: Facts) -> Iterator[Finding]:
             same[0].written_at or same[0].at or next(search(r"(zeros|ones|full|constant)(_like)?\("), None),
             same[0].module,
         )
-    digested = [p for p in facts.parameters if p.state_digest and p not in same]
+    digested = [p for p in facts.parameters if p.state_digest and p.moved and p not in same]
     for twins in [group for group in grouped(digested, lambda p: p.state_digest).values() if len(group) > 1][:1]:
         yield Finding(
             f"{name_of(twins)} have the same weights and the same gradients, so they never differ",

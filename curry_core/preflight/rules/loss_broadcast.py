@@ -32,7 +32,8 @@ def loss_broadcast(facts: Facts) -> Iterator[Finding]:
     for run in facts.distinct_training():
         if run.loss is None:
             continue
-        near = [op for op in upstream([run.loss], through=lambda op: op.kind not in LAYERS) if op in set(run.ops)]
+        own = set(run.ops)
+        near = upstream([run.loss], through=lambda op: op.kind not in LAYERS, follow=lambda value: value.producer in own)
         users = consumers(near)
         for op in near:
             if op.kind not in (Kind.ARITHMETIC, Kind.REGRESSION, Kind.BCE_LOGITS):
@@ -63,6 +64,11 @@ def _explodes(a: Value, b: Value) -> bool:
         return False
 
 
+def _is_a_product(value: Value) -> bool:
+    made = upstream([value], through=lambda op: op.kind not in LAYERS)
+    return any(op.kind is Kind.MATMUL and op.outputs[0].shape == value.shape for op in made)
+
+
 def _is_pairwise(op: Op, pair: tuple[Value, ...], users: dict[Value, list[Op]]) -> bool:
     column = max(pair, key=lambda value: len(value.shape))
     made = column.producer
@@ -71,7 +77,7 @@ def _is_pairwise(op: Op, pair: tuple[Value, ...], users: dict[Value, list[Op]]) 
         return True
     # As in squared distances: the matrix goes on to meet another that was full from the start.
     return any(
-        other is not value and other.shape == value.shape and user.name in ("add", "sub")
+        other is not value and other.shape == value.shape and _is_a_product(other)
         for value in op.outputs
         for user in users.get(value, ())
         for other in user.inputs

@@ -38,7 +38,8 @@ def optimizer_misses_parameter(facts: Facts) -> Iterator[Finding]:
     loose = [p for p in facts.parameters if p.in_model and p.trainable and not p.optimizers and not p.moved]
     missed = [p for p in loose if (p.nonzero_gradient or not tried) and (facts.optimizers or not p.motions)]
     stale = [p for p in facts.parameters if p.optimizers and not p.in_model]
-    built_at = next((o.at for p in stale for o in p.optimizers), next((o.at for o in facts.optimizers), None))
+    suspects = stale or [p for p in facts.parameters if len(p.optimizers) > 1 or p.model in {m.model for m in missed}]
+    built_at = next((o.at for p in suspects for o in p.optimizers[::-1]), next((o.at for o in facts.optimizers), None))
     if unregistered := [p for p in missed if not p.registered]:
         yield Finding(
             f"{name_of(unregistered)} is not registered with the model, so it is never trained",

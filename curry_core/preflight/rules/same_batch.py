@@ -3,9 +3,10 @@ from collections.abc import Iterator
 
 from curry_core.finding import Finding, Severity
 from curry_core.preflight.facts import Facts, require
+from curry_core.preflight.passes import TRAINING_WORDS
 from curry_core.preflight.rule import grouped, rule
 from curry_core.preflight.samples import row_digests
-from curry_core.syntax import statement_text
+from curry_core.syntax import statement_text, words_in
 from curry_core.trace import Kind, lineage
 
 
@@ -13,7 +14,7 @@ from curry_core.trace import Kind, lineage
 def same_batch(facts: Facts) -> Iterator[Finding]:
     """Every step fetches the same batch, although there is more data.
 
-    The model memorises it. Full-batch training is correct, and so is one batch taken before the loop.
+    The model memorises it. Full-batch training is correct.
 
     Bad: `x, y = next(iter(loader))` inside the loop
 
@@ -26,8 +27,15 @@ def same_batch(facts: Facts) -> Iterator[Finding]:
         if len(same) < 5 or len({other.rows for other in same}) > 1 or not run.input or len(rows) < 2:
             continue
         loader = run.input.loader
-        pools = [len(t) for t in facts.tables if t.size and t[0].size * len(run.rows) == run.input.size and len(t) >= 3 * len(run.rows) and rows <= set(row_digests(t[:50_000]))]
-        if all(other.fresh_input for other in same[1:]) and (pools or (loader and (loader.batches or 0) > 1)):
+        # An input that is cut out once may be the whole training set, unless its source is named as that.
+        fetched = all(other.fresh_input for other in same[1:])
+        pools = [
+            len(table)
+            for name, table in facts.tables.items()
+            if (fetched or words_in(name) & TRAINING_WORDS) and len(table) >= 3 * len(run.rows)
+            if table[0].size * len(run.rows) == run.input.size and rows <= set(row_digests(table[:50_000]))
+        ]
+        if pools or (loader and (loader.batches or 0) > 1):
             sliced = [v.producer for v in lineage(run.input) if v.producer and v.producer.kind is Kind.INDEX]
             if sliced and re.search(r"\[[^\]]*(train|mask|label)", statement_text(sliced[0].at)):
                 continue  # the training rows, picked out of the whole table

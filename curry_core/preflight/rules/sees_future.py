@@ -32,7 +32,8 @@ def sees_future(facts: Facts) -> Iterator[Finding]:
             times = [axis for axis in touched if len(axis) == length]
             return any(not axis[position + 1 :].any() for axis in times) if times else None
 
-        op = found[0] if (found := last_spreading_op(run, only_past)) else None
+        along_time = (op for op in reversed(run.live) if op.kind in (Kind.CONVOLUTION, Kind.RECURRENT, Kind.ATTENTION))
+        op = found[0] if (found := last_spreading_op(run, only_past)) else next(along_time, None)
         fixes = {Kind.RECURRENT: "use a one-directional layer", Kind.CONVOLUTION: "pad on the left only"}
         yield Finding(
             "the model predicts the next token, but can see it",

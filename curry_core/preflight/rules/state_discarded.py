@@ -21,8 +21,8 @@ def state_discarded(facts: Facts) -> Iterator[Finding]:
         if state.changes and len(state.given) >= 3 and len(set(state.given)) == 1:
             what = "the optimizer's state" if state.kind == "optimizer" else "the batch statistics"
             yield Finding(
-                f"{what} never changes: the new one is thrown away or made afresh",
-                f"keep {what} that this call returns, and pass it to the next step",
+                f"each step starts {what} afresh: the new values are thrown away",
+                "keep the values that this call returns, and pass them to the next step",
                 state.at,
                 evidence=(f"{len(state.given)} steps were given the same values",),
             )

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from curry_core.finding import Finding, Severity, Skip
 from curry_core.preflight.facts import Facts, require
-from curry_core.preflight.passes import HELD_OUT_WORDS
+from curry_core.preflight.passes import HELD_OUT_WORDS, TRAINING_WORDS
 from curry_core.preflight.pipelines import Split
 from curry_core.preflight.rule import grouped, rule
-from curry_core.syntax import words
+from curry_core.preflight.samples import row_digests
+from curry_core.syntax import search, words, words_in
 
 TOLERATED = 0.02
 
@@ -25,7 +26,7 @@ def train_validation_overlap(facts: Facts) -> Iterator[Finding]:
     Good: `train, val = data[:-100], data[-100:]`
     """
     facts.need("data")
-    pairs = facts.splits or _from_passes(facts)
+    pairs = facts.splits or _from_variables(facts) or _from_passes(facts)
     verdicts = [(train, held, *_overlap(train, held)) for train, held in pairs]
     some_clean = any(shared <= chance for *_, shared, chance in verdicts)
     for train, held, shared, chance in verdicts:
@@ -53,6 +54,21 @@ def _overlap(train: Split, held: Split) -> tuple[int, float]:
     repeated = sum(n for n in counts.values() if n > 1) / len(train.digests)
     expected = repeated * len(held.digests)
     return sum(sample in counts for sample in held.digests), 1.25 * expected + 4 * math.sqrt(expected)
+
+
+def _from_variables(facts: Facts) -> list[tuple[Split, Split]]:
+    """Tables of real numbers with names like `x_train` and `x_val`, the first of which the model trains on."""
+    seen = {row for run in facts.passes if run.loss for row in run.rows}
+    tables = {name: t for name, t in facts.tables.items() if t.dtype.kind == "f" and t[0].size > 3}
+    for name, table in tables.items():
+        if words_in(name) & TRAINING_WORDS and not words_in(name) & HELD_OUT_WORDS and seen and seen <= set(rows := row_digests(table)):
+            train = Split(list(rows), complete=True)
+            return [
+                (train, Split(list(row_digests(held)), complete=True, at=next(search(rf"\b{other}\b[\w, ]*=[^=]"), None)))
+                for other, held in tables.items()
+                if words_in(other) & HELD_OUT_WORDS and held.shape[1:] == table.shape[1:]
+            ]
+    return []
 
 
 def _from_passes(facts: Facts) -> list[tuple[Split, Split]]:

@@ -4,6 +4,8 @@ from curry_core.finding import Finding, Severity
 from curry_core.preflight.facts import Facts
 from curry_core.preflight.passes import Pass
 from curry_core.preflight.rule import grouped, rule
+from curry_core.source import Location
+from curry_core.syntax import loop_around, methods_called
 from curry_core.trace import Kind, Op, parameters_of, upstream
 
 
@@ -24,6 +26,14 @@ def training_in_eval_mode(facts: Facts) -> Iterator[Finding]:
     for same in grouped(runs, lambda run: run.loss_at).values():
         last = same[-1]
         ops = _modal(last)
+        if last.training and ops and not facts.finished and (at := _never_switched_back(last, facts)):
+            yield Finding(
+                "the loop switches to evaluation mode here, and nothing in it switches back",
+                f"{facts.words['to_train']} at the start of every epoch",
+                at,
+                evidence=("read from the source: the check ended before this line ran",),
+                severity=Severity.WARNING,
+            )
         if last.training or not ops or any(op.attrs["active"] for op in ops):
             continue
         if any(op.attrs["active"] for run in same for op in _modal(run)):
@@ -45,6 +55,14 @@ def training_in_eval_mode(facts: Facts) -> Iterator[Finding]:
                     severity=Severity.WARNING,
                 )
                 break
+
+
+def _never_switched_back(run: Pass, facts: Facts) -> Location | None:
+    loops = [(at, lines) for at in run.stack if (lines := loop_around(at))]
+    if not loops or len({p.model for p in facts.parameters if p.in_model}) > 1 or any(not other.loss and other.step and other.is_validation for other in facts.passes):
+        return None
+    called = methods_called(*loops[-1])
+    return None if "train" in called else called.get("eval")
 
 
 def _modal(run: Pass) -> list[Op]:

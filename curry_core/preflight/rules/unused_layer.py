@@ -5,6 +5,8 @@ from curry_core.finding import Finding, Severity
 from curry_core.preflight.facts import Facts, Parameter
 from curry_core.preflight.rule import grouped, name_of, rule
 from curry_core.trace import (
+    LAYERS,
+    LAYOUT,
     Kind,
     parameters_of,
     upstream,
@@ -32,9 +34,10 @@ def unused_layer(facts: Facts) -> Iterator[Finding]:
     routed = any(op.kind is Kind.ROUTE for op in runs[0].needed) or any(
         len({frozenset(used) for _, used in pairs}) > 1 for pairs in by_loss
     )
-    everything = [op for run in facts.passes + facts.eval_probes for op in run.ops]
+    everything = [op for run in facts.passes + facts.eval_probes for op in run.ops if op.kind not in LAYOUT]
+    everything = [op for op in everything if op.module or op.kind in LAYERS]  # set-up code touches weights too
     ran = set(parameters_of(everything))
-    returned = set(parameters_of(upstream(v for op in everything for v in op.outputs if v.returned)))
+    returned = set(parameters_of(upstream(v for run in facts.passes for op in run.ops for v in op.outputs if v.returned)))
     trained_models = {p.model for p in facts.parameters if p.nonzero_gradient}
     idle = [p for p in silent if not any(p in used for used in reaching) and not (routed and p.in_collection)]
 
