@@ -1,12 +1,11 @@
 """The JAX backend. Each part is imported when it is first needed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 
-from curry_core.handoff.triple import triple_of
 from curry_core.plugins import hookimpl
 from curry_jax import arrays
 

@@ -55,7 +55,7 @@ class Observation:
         self._pid = os.getpid()
         self._started: float | None = None
         self._shown = 0.0
-        self._reported = threading.Lock()
+        self._reporting, self._reported = threading.RLock(), False
         self._error: BaseException | None = None
         self._variables: variables.Variables = []
         self._fits: list[fits.Fitted] = []
@@ -133,8 +133,13 @@ class Observation:
 
     def _report(self, stopped: bool, reason: str = "") -> None:
         is_forked_helper = os.getpid() != self._pid
-        if (is_forked_helper and not reason) or not self._reported.acquire(blocking=False):
-            return
+        if not is_forked_helper or reason:
+            with self._reporting:  # another thread must not end the process while the report is being written
+                if not self._reported:
+                    self._reported = True
+                    self._write_report(stopped, reason, is_forked_helper)
+
+    def _write_report(self, stopped: bool, reason: str, is_forked_helper: bool) -> None:
         facts, report, crash = self.facts, Report(), None
         facts.finished = not stopped and self._error is None
         for find in self.crash_finders if not stopped else ():

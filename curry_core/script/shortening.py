@@ -1,6 +1,8 @@
 """Fast-forwarding an epoch, and stopping a shortened run before it publishes anything."""
 
 import builtins
+import sys
+import threading
 import time
 from collections.abc import Callable
 from types import FrameType
@@ -9,7 +11,7 @@ from typing import Any
 from curry_core.patching import Patches
 from curry_core.script import sandbox
 from curry_core.script.observation import FEWEST_STEPS, Observation
-from curry_core.source import location_of, user_frames
+from curry_core.source import is_user_file, location_of, user_frames
 from curry_core.syntax import loop_around
 
 FIRST_EPOCH_STEPS = 8
@@ -68,7 +70,8 @@ def _guard_the_exit(observation: Observation) -> None:
         observation.finish("the shortened first epoch was followed by more than validation")
 
     def on_print(original: Callable, /, *args: Any, **kwargs: Any) -> None:
-        if home and not any(frame is home[0] and frame.f_lineno in home[1] for frame in user_frames()):
+        by_user = is_user_file(sys._getframe(2).f_code.co_filename) and threading.current_thread() is threading.main_thread()
+        if by_user and home and not any(frame is home[0] and frame.f_lineno in home[1] for frame in user_frames()):
             stop()
         original(*args, **kwargs)
 

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from curry_core.finding import Finding
+from curry_core.finding import Finding, Severity
 from curry_core.preflight.facts import Facts
 from curry_core.preflight.passes import Head
 from curry_core.preflight.rule import rule

@@ -1,0 +1,133 @@
+"""Correct training scripts. Each fault in the tests is a small edit of one, which is thus its healthy twin."""
+
+CLASSIFIER = """
+import copy
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+torch.manual_seed(0)
+y = torch.randint(4, (2400,))
+x = torch.randn(4, 12)[y] + torch.randn(2400, 12)
+train_set, val_set = TensorDataset(x[:2001], y[:2001]), TensorDataset(x[2001:], y[2001:])
+train_loader = DataLoader(train_set, 20, shuffle=True)
+val_loader = DataLoader(val_set, 50)
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(12, 16)
+        self.blocks = nn.ModuleList([nn.Linear(16, 16)])
+        self.drop = nn.Dropout(0.1)
+        self.head = nn.Linear(16, 4)
+
+    def forward(self, x):
+        h = self.first(x).tanh()
+        h = self.drop(self.blocks[0](h).relu())
+        return self.head(h)
+
+model = Net()
+optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+schedule = torch.optim.lr_scheduler.StepLR(optimizer, 10, 0.1)
+total = 0
+for epoch in range(30):
+    model.train()
+    for xb, yb in train_loader:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(xb), yb)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        total += loss.item()
+    schedule.step()
+    model.eval()
+    with torch.no_grad():
+        for xv, yv in val_loader:
+            F.cross_entropy(model(xv), yv)
+print("PUBLISHED")
+"""
+
+LANGUAGE_MODEL = """
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+embed, qkv, head = nn.Embedding(30, 16), nn.Linear(16, 48), nn.Linear(16, 30)
+optimizer = torch.optim.Adam(nn.ModuleList([embed, qkv, head]).parameters())
+for step in range(100):
+    tokens = torch.randint(30, (6, 11))
+    h = embed(tokens[:, :-1])
+    h = h + F.scaled_dot_product_attention(*qkv(h).chunk(3, -1), is_causal=True)
+    loss = F.cross_entropy(head(h).flatten(0, 1), tokens[:, 1:].flatten())
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+"""
+
+BY_HAND = """
+import torch
+
+torch.manual_seed(0)
+x = torch.randn(400, 6)
+y = (x.sum(1) > 0).float()
+w1 = (torch.randn(6, 8) / 3).requires_grad_()
+w2 = (torch.randn(8) / 3).requires_grad_()
+for step in range(100):
+    rows = torch.randint(400, (16,))
+    loss = torch.nn.functional.binary_cross_entropy_with_logits((x[rows] @ w1).tanh() @ w2, y[rows])
+    loss.backward()
+    for w in (w1, w2):
+        w.data -= 0.1 * w.grad
+        w.grad = None
+"""
+
+WORKERS = """
+import numpy as np
+import torch
+
+class Noisy(torch.utils.data.Dataset):
+    rng = None
+
+    def __len__(self):
+        return 160
+
+    def __getitem__(self, index):
+        self.rng = self.rng or np.random.default_rng(torch.utils.data.get_worker_info().seed)
+        return self.rng.normal(size=6).astype("f"), index % 3
+
+dataset = Noisy()
+model = torch.nn.Linear(6, 3)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for x, y in torch.utils.data.DataLoader(dataset, 16, num_workers=2):
+    optimizer.zero_grad()
+    torch.nn.functional.cross_entropy(model(x), y).backward()
+    optimizer.step()
+"""
+
+TWO_RANKS = """
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+x = torch.randn(192, 8)
+dataset = TensorDataset(x, x[:, :3].argmax(1))
+sampler = DistributedSampler(dataset)
+loader = DataLoader(dataset, 16, sampler=sampler)
+net = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
+model = nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for epoch in range(6):
+    sampler.set_epoch(epoch)
+    for xb, yb in loader:
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(xb), yb)
+        loss.backward()
+        optimizer.step()
+dist.destroy_process_group()
+"""
