@@ -36,7 +36,7 @@ SICK = {
     "NAN": Recipe(poison=(57, np.nan)),
     "INF": Recipe(poison=(57, np.inf)),
     "VANISHING": Recipe(depth=11, activation="sigmoid", optimizer="sgd", rate=0.02, steps=30),
-    "EXPLODING": Recipe(activation="none", depth=1, optimizer="sgd", rate=9.0, steps=14),
+    "EXPLODING": Recipe(activation="none", depth=1, optimizer="sgd", rate=40.0, steps=12),
     "MISSING_NORMALISATION": Recipe(depth=8, gain=5, rate=1e-4, steps=10),
     "DEAD": Recipe(bias=-8, steps=30),
     "SATURATED": Recipe(activation="tanh", gain=25, steps=30),

@@ -54,8 +54,8 @@ def operands_of(error: BaseException) -> list[Any]:
     return next(filter(None, map(_arguments, [layer] if layer else frames)), [])[:4]
 
 
-def crash_of(error: BaseException, operands: list[Any], program: Program | None = None, parameters: dict[Slot, Parameter] | None = None) -> Crash | None:
-    """`program` computes those of the operands that were being traced."""
+def crash_of(error: BaseException, operands: list[Any], known: dict[int, Value] | None = None) -> Crash | None:
+    """`known` has, by position, the operands whose history was traced."""
     at, frames = _failed_call(error)
     if isinstance(error, jax.errors.UnexpectedTracerError):
         made = re.search(r"created on line (.+?):(\d+)", str(error))
@@ -63,12 +63,7 @@ def crash_of(error: BaseException, operands: list[Any], program: Program | None 
         return Crash(error, Op(Kind.OTHER, "a later use", (), at), known_cause=cause)
     if not frames or not operands or isinstance(error, jax.errors.JAXTypeError | KeyError | AttributeError):
         return None
-    values = [Value(triple(operand)) for operand in operands]
-    if program:
-        trace = Tracer(program).trace(parameters or {})
-        traced = [i for i, operand in enumerate(operands) if isinstance(operand, jax.core.Tracer)]
-        for index, slot in zip(traced, program.outputs if len(traced) == len(program.outputs) else ()):
-            values[index] = trace.values.get(slot, values[index])
+    values = [(known or {}).get(index) or Value(triple(operand)) for index, operand in enumerate(operands)]
     layer = _layer_frame(frames)
     name = (layer or frames[0]).f_code.co_qualname.removesuffix(".__call__")
     name = str(error).split()[0] if "<locals>" in name and str(error) else name

@@ -12,6 +12,7 @@ from curry_core.source import Location, is_user_file
 from curry_jax import crashes, private
 from curry_jax.arrays import is_array, is_float, named_leaves
 from curry_jax.program import Program, Slot
+from curry_jax.tracer import Tracer
 
 
 @dataclass
@@ -51,7 +52,8 @@ def trace_loss(function: Callable[[Any], Any], arguments: Any, on_crash: Callabl
         except Exception as error:
             seen["error"] = error
             seen["operands"] = crashes.operands_of(error)
-            return [value for value in seen["operands"] if private.is_of_current_trace(value)]
+            seen["traced"] = [i for i, value in enumerate(seen["operands"]) if private.is_of_current_trace(value)]
+            return [seen["operands"][i] for i in seen["traced"]]
         return [leaf for leaf in seen["leaves"] if isinstance(leaf, jax.Array)]
 
     closed = jax.make_jaxpr(flat)(*leaves)
@@ -67,7 +69,9 @@ def trace_loss(function: Callable[[Any], Any], arguments: Any, on_crash: Callabl
     traced = TracedLoss(closed.jaxpr, list(closed.consts), names, leaves, tree, rebuild, at)
     if "error" in seen:
         program = Program(traced.jaxpr)
-        if crash := crashes.crash_of(seen["error"], seen["operands"], program, traced.slots(program, traced.new_parameters())):
+        values = Tracer(program).trace(traced.slots(program, traced.new_parameters())).values
+        known = {index: values[slot] for index, slot in zip(seen["traced"], program.outputs) if slot in values}
+        if crash := crashes.crash_of(seen["error"], seen["operands"], known):
             on_crash(crash)
         raise seen["error"]
     return traced

@@ -146,6 +146,7 @@ def is_nonzero(tensor: torch.Tensor) -> bool:
 def _evaluate(setup: Setup, model: nn.Module, tracer: Tracer) -> None:
     facts = tracer.facts
     tracer.taping = False
+    tracer.take_calls()  # what a failed training pass left
     other, size = setup.resized()
     trials = [(setup.batch, setup.batch_size)] * (not facts.shape_trials) + [(other, size)]
     for batch, size in trials if setup.objective is None else trials[:1]:

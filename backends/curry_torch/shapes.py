@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from curry_core.finding import Skip
 from curry_core.handoff.crash import Crash
 from curry_core.handoff.triple import Triple
 from curry_core.patching import Patches
 from curry_core.preflight.facts import Facts
-from curry_core.trace import Op
+from curry_core.trace import Op, upstream
 from curry_torch.arrays import keep_random_state, triple
 from curry_torch.modules import describe_parameters, note_creation
 from curry_torch.tracer import Tracer, tensors_in
@@ -49,15 +50,29 @@ def survey() -> Iterator[Surveyed]:
         yield surveyed
 
 
+class _StandIn(TorchFunctionMode):
+    """Fake tensors on the meta device stand in for a GPU's: a build without CUDA can't even fake those."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is torch.Tensor.cuda:
+            return args[0].to("meta")
+        if func is torch.device:
+            return func(*args, **kwargs or {})
+
+        def moved(value: Any) -> Any:
+            return torch.device("meta") if isinstance(value, str | torch.device) and str(value).startswith(("cuda", "mps", "xpu")) else value
+
+        return func(*map(moved, args), **{key: moved(value) for key, value in (kwargs or {}).items()})
+
+
 @contextmanager
 def faked() -> Iterator[None]:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    with Patches() as patches, keep_random_state(), FakeTensorMode(allow_non_fake_inputs=True):
+    with Patches() as patches, keep_random_state(), FakeTensorMode(allow_non_fake_inputs=True), _StandIn():
         patches.set(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
         patches.after(torch.nn.Module, "__init__", note_creation)
         patches.around(torch.nn.Module, "_apply", _replace_tensors)
-        patches.set(torch.Tensor, "cuda", lambda tensor, device=0, *_, **__: tensor.to(torch.device("cuda", device if isinstance(device, int) else 0)))
         yield
 
 
@@ -92,4 +107,9 @@ def _try(model: torch.nn.Module, case: dict[Any, Triple], device: Any, surveyed:
     except Exception as error:
         if type(error).__name__.startswith(("DataDependent", "DynamicOutputShape", "GuardOnDataDependent", "UnsupportedOperator")):
             return Skip(f"the model needs real values ({error}); try it inside `with curry.survey():`")
-        return next(iter(surveyed.crashes(error)), error)
+        crashes = surveyed.crashes(error)
+        for op in (op for crash in crashes for op in (crash.op, *upstream(crash.op.inputs))):
+            for value in op.inputs + op.outputs:
+                if value.triple.device == "meta":
+                    value.triple = value.triple._replace(device=str(device).replace("meta", "cuda"))
+        return crashes[0] if crashes else error

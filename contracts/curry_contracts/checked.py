@@ -138,7 +138,7 @@ def _wrap(function: Callable, signature: Signature) -> Callable:
         result_key=_key("_curry_result", signature.result, devices).replace("type(", "_curry_type("),
     )
     names = {"pin": pin, "signature": signature, "passed": passed, "learn": learn, "function": function, "facts": facts_of, "type": type}
-    namespace: dict[str, Any] = {f"_curry_{name}": value for name, value in names.items()} | {"__name__": __name__}
+    namespace: dict[str, Any] = {f"_curry_{name}": value for name, value in names.items()}
     exec(compile(source, f"<curry.checked {signature.name}>", "exec"), namespace)
     wrapper = namespace["checked"]
     defaults = [p for p in parameters if p.default is not p.empty]

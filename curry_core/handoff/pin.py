@@ -18,7 +18,7 @@ class HandoffError(AssertionError):
     """H1 is a wrong dimension, H2 a wrong device or dtype."""
 
     def __init__(self, tag: str, expected: Triple, actual: Triple | None, hypothesis: str, problem: str, axis: int | None = None) -> None:
-        super().__init__(tag, expected, actual, hypothesis, problem, axis)
+        # `args` is set by `__new__`; torch.compile can't trace a call of the base class's `__init__`.
         self.tag, self.expected, self.actual = tag, expected, actual
         self.hypothesis, self.problem, self.axis = hypothesis, problem, axis
 

@@ -24,7 +24,7 @@ LENGTHS = (16, 7, 32)
 
 def _declared(spec: Any, sizes: dict[str, tuple[int, ...]]) -> Triple:
     """A triple whose shape has names and numbers."""
-    if is_array(spec):
+    if is_array(spec) and not isinstance(spec, Triple):
         shape, dtype, device = triple_of(spec)
         named: list[Any] = ["batch", *shape[1:]] if shape else []
         if len(shape) == 2 and "int" in dtype and shape[1] > 2:  # tokens

@@ -86,7 +86,7 @@ class Parameter:
 
     def is_meant_to_learn(self, facts: Facts) -> bool:
         """Trainable, not kept up by other means such as a moving average, and its optimizer is at work."""
-        if not self.trainable or (self.moved and not self.motions):
+        if not self.trainable or (self.moved and not self.has_gradient):
             return False
         if facts.optimizers:
             return any(optimizer.steps or not facts.observed for optimizer in self.optimizers)

@@ -5,6 +5,7 @@ On a healthy model the gradient to other samples, and to later positions, is exa
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ Touched = tuple[np.ndarray, ...]  # for each axis, the indices at which the grad
 Probe = Callable[[Value, tuple, list[Value], list[Value], Callable[[Value, Any], Any]], dict[Value, Any]]
 
 SHIFT_SHARE = 0.97
-_KEEPS_ORDER = frozenset({Kind.RESHAPE, Kind.COPY})
+_REARRANGES = frozenset({Kind.RESHAPE, Kind.COPY, Kind.TRANSPOSE})
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,11 @@ def measure_influence(run: Pass, probe: Probe, to_numpy: Callable[[Any], np.ndar
     if main not in masks or not masks[main].any():
         return
     rows = output.size // (head.classes or 1) if head and head.classes else output.shape[0]
-    earlier = [value for value in lineage(main, _KEEPS_ORDER) if len(value.shape) > 1 and value.size == main.size]
-    root = earlier[-1] if earlier else main
+    earlier = _before_rearranging(main, masks[main])
+    *_, root = earlier
     influence.batch = output.shape[0] if output.shape[0] in root.shape[:-1] or rows % root.shape[0] else root.shape[0]
     if influence.batch > 1 and influence.batch in root.shape:
-        influence.mixed = not _one_sample(masks[main].reshape(root.shape), output, rows, root)
+        influence.mixed = not _one_sample(earlier[root], output, rows, root)
     verdicts = [
         bool(np.moveaxis(masks[value], a.time_axis, 0)[influence.position + 1 :].any())
         for a in influence.alignments
@@ -77,10 +78,20 @@ def measure_influence(run: Pass, probe: Probe, to_numpy: Callable[[Any], np.ndar
     if influence.mixed or (influence.sees_future and influence.alignments[0].shift == 1):
         watched = [value for op in needed for value in op.outputs if value.is_float and value.shape]
         found = probe(output, index, sources, watched, lambda _, mask: tuple(map(to_numpy, axes_touched(mask))))
-        influence.touched = found | {
-            value: axes_touched(masks[main].reshape(value.shape)) for value in earlier or [main]
-        }
+        influence.touched = found | {value: axes_touched(mask) for value, mask in earlier.items()}
     run.influence = influence
+
+
+def _before_rearranging(entry: Value, mask: np.ndarray) -> dict[Value, np.ndarray]:
+    """The input's mask in each of the layouts that the input had before it met any weight."""
+    masks = {entry: mask}
+    for later, value in pairwise(lineage(entry, _REARRANGES)):
+        moved = later.producer and later.producer.kind is Kind.TRANSPOSE
+        if len(value.shape) < 2 or value.size != later.size or (moved and len(set(value.shape)) < len(value.shape)):
+            break
+        mask = mask.transpose([later.shape.index(size) for size in value.shape]) if moved else mask.reshape(value.shape)
+        masks[value] = mask
+    return masks
 
 
 def axes_touched(mask: Any) -> tuple[Any, ...]:

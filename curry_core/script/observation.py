@@ -145,6 +145,7 @@ class Observation:
         for find in self.crash_finders if not stopped else ():
             with facts.measuring():
                 crash = crash or find(self._error)
+        handoffs = list(self.handoffs)  # the collectors run the model again
         if not is_forked_helper:
             for collect in self.collectors:
                 with facts.measuring("trace", "parameters"):
@@ -158,13 +159,13 @@ class Observation:
                 report = judge(facts, [rule for rule in all_rules() if rule.scope != "ranks"], self.config)
         crashed = []
         with facts.measuring():
-            crashed = list(filter(None, [diagnose_crash(None if stopped else self._error, crash, self.handoffs)]))
+            crashed = list(filter(None, [diagnose_crash(None if stopped else self._error, crash, handoffs)]))
         ranks = () if self.rank is None else (self.rank,)
         result = {
             "report": Report([replace(f, ranks=ranks) for f in report.findings], report.checks).to_json(),
             "crash": [replace(finding, ranks=ranks).to_json() for finding in crashed],
             "replicas": [asdict(replica) for replica in facts.replicas],
-            "handoffs": self.handoffs,
+            "handoffs": handoffs,
             "files": list(user_files),
             "words": facts.words,
             "steps": facts.steps,

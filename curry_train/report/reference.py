@@ -1,6 +1,8 @@
 """The pages of rules and flags, for `curry explain` and the docs alike."""
 
 import inspect
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 from curry_core.config import CRASH_CODES, refuse_unknown
@@ -54,3 +56,8 @@ def page_of(code: str) -> Page:
 def as_markdown(title: str, own: list[Page]) -> str:
     head = f"# {title}\n\nGenerated from the code by `nox -s docs`. `curry explain CODE` prints the same text.\n"
     return "\n".join([head, *(f"## {page.code}\n\nSeverity: {page.severity}.\n\n{page.text}\n" for page in own)])
+
+
+if __name__ == "__main__":
+    for title, own in (("Rules", rule_pages()), ("Flags", flag_pages())):
+        Path(sys.argv[1], f"{title.lower()}.md").write_text(as_markdown(title, own), encoding="utf-8")

@@ -66,7 +66,7 @@ def test_a_survey_walks_upstream_and_raises_the_error_as_it_was():
         nn.Conv1d(16, 8, 3)(vectors.tanh())
     (finding,) = survey.findings
     assert (finding.detail, finding.at.text.split()[0]) == ("H1", "vectors")
-    assert [row["status"] for row in finding.survey][:2] == ["matching", "diverged"]
+    assert {row["tag"]: row["status"] for row in finding.survey}.items() >= {"tokens": "matching", "Embedding": "diverged"}.items()
     assert 'curry.handoff("vectors", vectors, shape=(None, 16, None))' in finding.remediation
 
 

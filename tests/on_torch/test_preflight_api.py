@@ -50,7 +50,8 @@ def test_it_leaves_no_trace(loss_fn):
     before = everything(model, optimizer, loaders[0])
     result = curry.run_preflight(model, optimizer, loss_fn, None, *loaders)
     assert everything(model, optimizer, loaders[0]) == before
-    assert (len(result), len(pickle.dumps(model)) > 0) == (loss_fn is not F.cross_entropy, True)
+    assert pickle.dumps(model)
+    assert [error.code for error in result] == ["wrong-dimension"] * (loss_fn is not F.cross_entropy), result
 
 
 def test_all_problems_come_at_once_in_order():

@@ -47,9 +47,9 @@ def test_labels_shifted_twice_are_found_on_the_users_line(tmp_path):
 def test_the_callback_logs_and_changes_nothing(tmp_path):
     scope = {}
     exec(TRAINER, scope)
-    plain, watched = scope["make"](tmp_path), scope["make"](tmp_path)
-    callback = CurryCallback().attach(watched)
-    plain.train(), watched.train()
+    (plain := scope["make"](tmp_path)).train()
+    callback = CurryCallback().attach(watched := scope["make"](tmp_path))
+    watched.train()
     assert all(map(torch.equal, plain.model.parameters(), watched.model.parameters()))
     assert "curry/gradient_norm" in watched.state.log_history[0]
     assert {check.name: check.status for check in callback.preflight.report.checks}["sees-future"] == "passed"

@@ -11,7 +11,7 @@ from curry_core.syntax import words
 @rule(
     "optimizer-misses-parameter",
     under="assert_optimizer_groups_cover_all_params",
-    explains=("optimizer-holds-stale-parameter", "unused-layer", "gradients-not-cleared", "identical-units", "update-climbs-loss"),
+    explains=("optimizer-holds-stale-parameter", "unused-layer", "gradients-not-cleared", "identical-units", "update-climbs-loss", "clipping-misplaced"),
 )
 def optimizer_misses_parameter(facts: Facts) -> Iterator[Finding]:
     """A parameter receives a gradient, but no optimizer holds it.
