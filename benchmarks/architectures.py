@@ -8,26 +8,77 @@ import subprocess
 import sys
 import tempfile
 
-TEXT = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48, "pad_token_id": 0}
+TEXT = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 48,
+    "pad_token_id": 0,
+}
 DECODER = TEXT | {"num_key_value_heads": 2, "head_dim": 16}
-VISION = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48, "image_size": 16, "patch_size": 4}
-SEQ2SEQ = {"vocab_size": 64, "d_model": 32, "decoder_start_token_id": 1, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-SEQ2SEQ |= {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 48))}
-WAVES = {"conv_dim": (16, 16), "conv_stride": (5, 2), "conv_kernel": (10, 3), "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
+VISION = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 48,
+    "image_size": 16,
+    "patch_size": 4,
+}
+SEQ2SEQ = {
+    "vocab_size": 64,
+    "d_model": 32,
+    "decoder_start_token_id": 1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+SEQ2SEQ |= {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 48))
+}
+WAVES = {
+    "conv_dim": (16, 16),
+    "conv_stride": (5, 2),
+    "conv_kernel": (10, 3),
+    "num_conv_pos_embeddings": 8,
+    "num_conv_pos_embedding_groups": 2,
+}
 ARCHITECTURES = {
     "GPT2LMHeadModel": ("causal", TEXT),
     "LlamaForCausalLM": ("causal", DECODER),
     "Gemma2ForCausalLM": ("causal", DECODER),
     "MambaForCausalLM": ("causal", TEXT),
     "MixtralForCausalLM": ("causal", DECODER | {"output_router_logits": True}),
-    "Qwen2MoeForCausalLM": ("causal", DECODER | {"num_experts": 16, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}),
+    "Qwen2MoeForCausalLM": (
+        "causal",
+        DECODER | {"num_experts": 16, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    ),
     "BertForMaskedLM": ("masked", TEXT),
     "DebertaV2ForSequenceClassification": ("label", TEXT | {"pooler_hidden_size": 32}),
-    "T5ForConditionalGeneration": ("seq2seq", {"vocab_size": 64, "d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}),
+    "T5ForConditionalGeneration": (
+        "seq2seq",
+        {
+            "vocab_size": 64,
+            "d_model": 32,
+            "d_kv": 16,
+            "d_ff": 48,
+            "num_layers": 1,
+            "num_heads": 2,
+            "decoder_start_token_id": 0,
+        },
+    ),
     "BartForConditionalGeneration": ("seq2seq", SEQ2SEQ),
     "ViTForImageClassification": ("image", VISION),
-    "ViTMAEForPreTraining": ("pixels", VISION | {"decoder_hidden_size": 32, "decoder_num_hidden_layers": 1, "decoder_intermediate_size": 48}),
-    "SwinForImageClassification": ("image", {"image_size": 16, "patch_size": 2, "embed_dim": 16, "depths": [2, 1], "num_heads": [2, 2], "window_size": 4}),
+    "ViTMAEForPreTraining": (
+        "pixels",
+        VISION | {"decoder_hidden_size": 32, "decoder_num_hidden_layers": 1, "decoder_intermediate_size": 48},
+    ),
+    "SwinForImageClassification": (
+        "image",
+        {"image_size": 16, "patch_size": 2, "embed_dim": 16, "depths": [2, 1], "num_heads": [2, 2], "window_size": 4},
+    ),
     "ResNetForImageClassification": ("image", {"embedding_size": 8, "hidden_sizes": [16, 16], "depths": [1, 1]}),
     "Wav2Vec2ForCTC": ("waves", TEXT | WAVES),
     "WhisperForConditionalGeneration": ("speech", SEQ2SEQ | {"num_mel_bins": 8, "max_source_positions": 12}),
@@ -73,7 +124,9 @@ def main():
     quiet = 0
     for name in ARCHITECTURES:
         with tempfile.NamedTemporaryFile() as file:
-            done = subprocess.run([sys.executable, "-m", "curry_train", "check", "--json", file.name, __file__, name], capture_output=True)
+            done = subprocess.run(
+                [sys.executable, "-m", "curry_train", "check", "--json", file.name, __file__, name], capture_output=True
+            )
             report = json.load(file)
         alarms = [f"{f['code']}: {f['message']}" for f in report["findings"] if f["severity"] != "note"]
         quiet += not (alarms or done.returncode)

@@ -13,12 +13,12 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
-from recipes import SICK, train_torch
 from torch import nn
 
 import curry_train as curry
+from recipes import SICK, train_torch
 
-REGIMES = ("plain", "warm-up", "fine-tuning", "mixed precision", "converged", "accumulation")
+REGIMES = ("plain", "warm-up", "fine-tuning", "mixed precision", "converged", "accumulation", "long")
 
 
 def network(kind, draw):
@@ -26,10 +26,20 @@ def network(kind, draw):
     if kind == "cnn":
         norm = draw.choice([nn.BatchNorm2d, nn.Identity])
         blocks = [layer for a, b in ((1, 8), (8, 16)) for layer in (nn.Conv2d(a, b, 3, padding=1), norm(b), nn.ReLU())]
-        return nn.Sequential(nn.Unflatten(1, (1, 6, 6)), *blocks, nn.Flatten(), nn.Linear(576, width), nn.ReLU(), nn.Linear(width, 6))
+        return nn.Sequential(
+            nn.Unflatten(1, (1, 6, 6)), *blocks, nn.Flatten(), nn.Linear(576, width), nn.ReLU(), nn.Linear(width, 6)
+        )
     if kind == "transformer":
-        block = nn.TransformerEncoderLayer(32, 2, width, 0.1, draw.choice(["relu", "gelu"]), batch_first=True, norm_first=draw.random() < 0.5)
-        return nn.Sequential(nn.Unflatten(1, (4, 9)), nn.Linear(9, 32), nn.TransformerEncoder(block, 2, enable_nested_tensor=False), nn.Flatten(), nn.Linear(128, 6))
+        block = nn.TransformerEncoderLayer(
+            32, 2, width, 0.1, draw.choice(["relu", "gelu"]), batch_first=True, norm_first=draw.random() < 0.5
+        )
+        return nn.Sequential(
+            nn.Unflatten(1, (4, 9)),
+            nn.Linear(9, 32),
+            nn.TransformerEncoder(block, 2, enable_nested_tensor=False),
+            nn.Flatten(),
+            nn.Linear(128, 6),
+        )
     activation = draw.choice([nn.ReLU, nn.ReLU, nn.GELU, nn.Tanh, nn.SiLU])
     hidden = [layer for _ in range(draw.randint(1, 4)) for layer in (nn.Linear(width, width), activation())]
     return nn.Sequential(nn.Linear(36, width), activation(), *hidden, nn.Linear(width, 6))
@@ -54,16 +64,23 @@ def healthy(kind, regime, seed):
             optimizer.zero_grad()
 
     rate = draw.choice([3e-4, 1e-3, 3e-3, 1e-2])
-    optimizer = torch.optim.AdamW(model.parameters(), rate) if draw.random() < 0.7 else torch.optim.SGD(model.parameters(), 0.02, 0.9)
+    optimizer = (
+        torch.optim.AdamW(model.parameters(), rate)
+        if draw.random() < 0.7
+        else torch.optim.SGD(model.parameters(), 0.02, 0.9)
+    )
     if regime in ("fine-tuning", "converged"):
         train(optimizer, 150)
     if regime == "fine-tuning":
         centres += 0.2 * torch.randn(6, 36)
         optimizer = torch.optim.AdamW(model.parameters(), draw.choice([5e-6, 1e-5, 5e-5]))
-    factors = {"warm-up": lambda step: min(1, step / draw_length), "converged": lambda step: (1 + math.cos(math.pi * min(1, step / 200))) / 20}
+    factors = {
+        "warm-up": lambda step: min(1, step / draw_length),
+        "converged": lambda step: (1 + math.cos(math.pi * min(1, step / 200))) / 20,
+    }
     draw_length = draw.choice([100, 2000])
     with curry.watch(model, optimizer) as run:
-        train(optimizer, 300, factors.get(regime, lambda _: 1))
+        train(optimizer, 2000 if regime == "long" else 300, factors.get(regime, lambda _: 1))
     return run.flags
 
 

@@ -61,7 +61,9 @@ class _TellingSpec(ModuleSpec):
 class _Finder(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None) if name in _waiting else None
+        spec = (
+            next(filter(None, (finder.find_spec(name, path) for finder in others)), None) if name in _waiting else None
+        )
         if type(spec) is ModuleSpec:
             spec.__class__ = _TellingSpec
         return spec

@@ -56,7 +56,12 @@ def words_in(text: str) -> set[str]:
 
 def methods_called(at: Location, lines: range) -> dict[str, Location]:
     """The methods that some lines call, themselves or through the user's functions, each with a line that calls it."""
-    functions = {node.name: (file, node) for file in list(user_files) for node in statements(file) if isinstance(node, ast.FunctionDef)}
+    functions = {
+        node.name: (file, node)
+        for file in list(user_files)
+        for node in statements(file)
+        if isinstance(node, ast.FunctionDef)
+    }
     pending: list[tuple[str, ast.AST]] = [(at.file, node) for node in statements(at.file) if node.lineno == lines.start]
     found: dict[str, Location] = {}
     while pending:

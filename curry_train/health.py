@@ -46,13 +46,26 @@ def watch(
     if every is not None and every < 1:
         raise ConfigError(f"every must be at least 1, not {every}")
     config = load_config()
-    config = replace(config, every=every or config.every, thresholds=thresholds or config.thresholds, groups=parse_groups(groups or config.groups))
+    config = replace(
+        config,
+        every=every or config.every,
+        thresholds=thresholds or config.thresholds,
+        groups=parse_groups(groups or config.groups),
+    )
     names = list(map(str, [stop_on] if isinstance(stop_on, Flag | str) else stop_on))
     refuse_unknown(names, Flag.__members__, "flag")
     run = Run(None if record is None else Path(record).absolute(), config, filter(None, [_show, on_flag]), names)
     if tensorboard is not None:
-        run.on_flag.append(lambda finding: tensorboard.add_text(f"curry/{finding.code}", f"```\n{render_finding(finding)}\n```", run.step))
-        run.on_sample.append(lambda step, values: [tensorboard.add_scalar(f"curry/{name}", value, step) for name, value in values.items()])
+        run.on_flag.append(
+            lambda finding: tensorboard.add_text(
+                f"curry/{finding.code}", f"```\n{render_finding(finding)}\n```", run.step
+            )
+        )
+        run.on_sample.append(
+            lambda step, values: [
+                tensorboard.add_scalar(f"curry/{name}", value, step) for name, value in values.items()
+            ]
+        )
     with ExitStack() as stack:
         stack.callback(run.close)
         for backend in backends():
@@ -70,5 +83,7 @@ def _show(finding: Finding) -> None:
 def diagnose(record: Path | str, thresholds: Thresholds | None = None) -> Result:
     """The findings of a record, finished or live. It needs no framework."""
     config = load_config()
-    report = diagnose_attempts(read_record(record), replace(config, thresholds=thresholds or config.thresholds), Path(record))
+    report = diagnose_attempts(
+        read_record(record), replace(config, thresholds=thresholds or config.thresholds), Path(record)
+    )
     return Result(report.findings, report)

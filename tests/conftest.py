@@ -4,7 +4,12 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # A folder or file named for a library is collected only where that library is installed.
-LIBRARIES = {"on_torch": "torch", "on_jax": "jax", "test_lightning.py": "lightning", "test_transformers.py": "transformers"}
+LIBRARIES = {
+    "on_torch": "torch",
+    "on_jax": "jax",
+    "test_lightning.py": "lightning",
+    "test_transformers.py": "transformers",
+}
 
 
 def pytest_ignore_collect(collection_path):

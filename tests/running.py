@@ -39,9 +39,13 @@ def curry(folder, command, *args, source=None, **options):
         script.write_text(textwrap.dedent(source), encoding="utf-8")
     report.unlink(missing_ok=True)
     arguments = [*CURRY, command, "--json", str(report), *map(str, args or ["train.py"])]
-    done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True, errors="replace", timeout=240, **options)
+    done = subprocess.run(
+        arguments, cwd=folder, capture_output=True, text=True, errors="replace", timeout=240, **options
+    )
     found = json.loads(report.read_text()) if report.exists() else {}
-    return Ran(done.returncode, done.stdout + done.stderr, found, script.read_text(encoding="utf-8") if script.exists() else "")
+    return Ran(
+        done.returncode, done.stdout + done.stderr, found, script.read_text(encoding="utf-8") if script.exists() else ""
+    )
 
 
 def edited(source, *edits):

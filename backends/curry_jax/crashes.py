@@ -13,8 +13,6 @@ from curry_core.source import Location, is_user_file
 from curry_core.trace import Kind, Op, Value
 from curry_jax import private
 from curry_jax.arrays import is_array, is_key, triple
-from curry_jax.program import Program, Slot
-from curry_jax.tracer import Tracer
 
 _LIBRARIES = re.compile(r"[/\\](jax|flax|optax|equinox|chex)[/\\]")
 _KINDS = {
@@ -59,7 +57,11 @@ def crash_of(error: BaseException, operands: list[Any], known: dict[int, Value] 
     at, frames = _failed_call(error)
     if isinstance(error, jax.errors.UnexpectedTracerError):
         made = re.search(r"created on line (.+?):(\d+)", str(error))
-        cause = "a traced value leaves its transform here", "return it from the transformed function, rather than storing it outside", Location(made[1], int(made[2])) if made else at
+        cause = (
+            "a traced value leaves its transform here",
+            "return it from the transformed function, rather than storing it outside",
+            Location(made[1], int(made[2])) if made else at,
+        )
         return Crash(error, Op(Kind.OTHER, "a later use", (), at), known_cause=cause)
     if not frames or not operands or isinstance(error, jax.errors.JAXTypeError | KeyError | AttributeError):
         return None
@@ -67,12 +69,21 @@ def crash_of(error: BaseException, operands: list[Any], known: dict[int, Value] 
     layer = _layer_frame(frames)
     name = (layer or frames[0]).f_code.co_qualname.removesuffix(".__call__")
     name = str(error).split()[0] if "<locals>" in name and str(error) else name
-    kind = next((kind for text in (name, str(error)) for kind, pattern in _KINDS.items() if re.search(pattern, text)), Kind.OTHER)
+    kind = next(
+        (kind for text in (name, str(error)) for kind, pattern in _KINDS.items() if re.search(pattern, text)),
+        Kind.OTHER,
+    )
     op = Op(kind, name, tuple(values), at)
     if layer and values[0].shape and kind is not Kind.EMBEDDING:
         sizes = [int(size) for size in re.findall(r"\((?:\d+, )*?(\d+), \d+\)", str(error))]
-        width = getattr(layer.f_locals.get("self"), "in_features", None) or next((s for s in sizes if s != values[0].shape[-1]), None)
-        op.inputs += (Value(triple(operands[0])._replace(shape=(width,)), parameter=Parameter("the layer's input width", ())),) if isinstance(width, int) else ()
+        width = getattr(layer.f_locals.get("self"), "in_features", None) or next(
+            (s for s in sizes if s != values[0].shape[-1]), None
+        )
+        op.inputs += (
+            (Value(triple(operands[0])._replace(shape=(width,)), parameter=Parameter("the layer's input width", ())),)
+            if isinstance(width, int)
+            else ()
+        )
     return Crash(error, op)
 
 

@@ -14,7 +14,17 @@ from curry_core.source import user_stack
 from curry_jax import private
 from curry_jax.arrays import plain
 
-SAMPLERS = ("bernoulli", "normal", "uniform", "truncated_normal", "randint", "choice", "permutation", "categorical", "gumbel")
+SAMPLERS = (
+    "bernoulli",
+    "normal",
+    "uniform",
+    "truncated_normal",
+    "randint",
+    "choice",
+    "permutation",
+    "categorical",
+    "gumbel",
+)
 MAX_DRAWS = 2000
 MAX_KEYS = 400
 

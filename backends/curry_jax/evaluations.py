@@ -27,11 +27,17 @@ class EvaluationWatch:
 
     def _is_wanted(self) -> bool:
         self._calls[stack := user_stack()] += 1
-        return bool(stack and self.known_shapes) and self._calls[stack] <= CALLS_A_PLACE and self._calls.total() <= 10_000
+        return (
+            bool(stack and self.known_shapes) and self._calls[stack] <= CALLS_A_PLACE and self._calls.total() <= 10_000
+        )
 
     def saw_compiled_call(self, function: Any, args: tuple, kwargs: dict) -> None:
         leaves = jax.tree.leaves((args, kwargs))
-        if not hasattr(function, "trace") or any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves) or not self._is_wanted():
+        if (
+            not hasattr(function, "trace")
+            or any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves)
+            or not self._is_wanted()
+        ):
             return
         closed = function.trace(*args, **kwargs).jaxpr
         # Static arguments are leaves too: pass over those that the jaxpr has no place for.

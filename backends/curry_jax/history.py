@@ -30,7 +30,10 @@ class Snapshot:
 
 
 def snapshot(device: int, loss: float, weights: list[np.ndarray], gradients: list[np.ndarray]) -> Snapshot:
-    identical = [bool(w.size and (axes := identical_axes(to_numpy(w))) and axes & identical_axes(to_numpy(g))) for w, g in zip(weights, gradients)]
+    identical = [
+        bool(w.size and (axes := identical_axes(to_numpy(w))) and axes & identical_axes(to_numpy(g)))
+        for w, g in zip(weights, gradients)
+    ]
     return Snapshot(device, loss, spread(weights), spread(gradients), [bool(g.any()) for g in gradients], identical)
 
 
@@ -71,13 +74,17 @@ class History:
                 parameter.motions.append(Motion(gradient, after.weights[index] - before.weights[index], update))
             parameter.moved = any(motion.change.any() for motion in parameter.motions)
             if len(parameter.shape) > 1 and 0 < np.abs(steps[-1].gradients[index]).sum() < np.inf:
-                parameter.state_digest = digest(steps[-1].weights[index].tobytes() + steps[-1].gradients[index].tobytes())
+                parameter.state_digest = digest(
+                    steps[-1].weights[index].tobytes() + steps[-1].gradients[index].tobytes()
+                )
         for updater in self.updaters.values():
             held = [self.parameters[index] for index in updater.leaves]
             for parameter in held:
                 parameter.optimizers.append(updater.facts)
                 first = parameter.motions[0] if parameter.motions else None
-                parameter.passed_through = bool(first and first.gradient.any() and np.array_equal(first.update, first.gradient))  # type: ignore[arg-type]
+                parameter.passed_through = bool(
+                    first and first.gradient.any() and np.array_equal(first.update, first.gradient)
+                )  # type: ignore[arg-type]
             if suspects_decay or not all(parameter.nonzero_gradient for parameter in held):
                 self._probe(updater, held)
         for parameter in self.parameters if self.updaters else ():
@@ -97,10 +104,14 @@ class History:
             return []
         firsts = [steps[0] for steps in self.snapshots.values()]
         # Differentiating a local loss with respect to replicated weights sums over the devices by itself.
-        presummed = len({first.loss for first in firsts}) > 1 and np.array_equal(*(np.concatenate(f.gradients) for f in firsts[:2]))
+        presummed = len({first.loss for first in firsts}) > 1 and np.array_equal(
+            *(np.concatenate(f.gradients) for f in firsts[:2])
+        )
         found = []
         for device, steps in sorted(self.snapshots.items()):
-            replica = Replica(device, self.at, [np.concatenate([w[:16] for w in step.weights[-4:]]).tolist() for step in steps])
+            replica = Replica(
+                device, self.at, [np.concatenate([w[:16] for w in step.weights[-4:]]).tolist() for step in steps]
+            )
             first = steps[0]
             if first.applied and self.mean_loss and len({first.loss for first in firsts}) > 1:
                 local = np.concatenate([first.gradients[index][:16] for index in first.applied])

@@ -57,7 +57,16 @@ def hook_calls(patches: Patches, call: TopLevel) -> None:
 def hook_gradients(patches: Patches, differentiate: Differentiate) -> None:
     value_and_grad = jax.value_and_grad
 
-    def transform(with_value: bool, original: Callable, /, fun: Callable, argnums: Any = 0, has_aux: bool = False, *more: Any, **options: Any) -> Callable:
+    def transform(
+        with_value: bool,
+        original: Callable,
+        /,
+        fun: Callable,
+        argnums: Any = 0,
+        has_aux: bool = False,
+        *more: Any,
+        **options: Any,
+    ) -> Callable:
         plain = original(fun, argnums, has_aux, *more, **options)
         positions = [argnums] if isinstance(argnums, int) else list(argnums)
 

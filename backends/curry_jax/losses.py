@@ -29,7 +29,9 @@ class TracedLoss:
         return self.rebuild(private.eval_jaxpr(self.jaxpr, self.consts, *jax.tree.leaves(arguments)))
 
     def new_parameters(self) -> list[Parameter]:
-        return [Parameter(name, tuple(leaf.shape), trainable=is_float(leaf)) for name, leaf in zip(self.names, self.leaves)]
+        return [
+            Parameter(name, tuple(leaf.shape), trainable=is_float(leaf)) for name, leaf in zip(self.names, self.leaves)
+        ]
 
     def closed_over(self) -> dict[int, int]:
         """Which constants are the differentiated leaves themselves: constant's index to leaf's index."""
@@ -40,7 +42,9 @@ class TracedLoss:
         return {slot: p for slot, p in zip(program.inputs[len(self.consts) :], parameters) if is_float(slot.aval)}
 
 
-def trace_loss(function: Callable[[Any], Any], arguments: Any, on_crash: Callable[[Crash], None], defined: Any = None) -> TracedLoss:
+def trace_loss(
+    function: Callable[[Any], Any], arguments: Any, on_crash: Callable[[Crash], None], defined: Any = None
+) -> TracedLoss:
     """If tracing fails in an array operation, `on_crash` gets the operations up to it, and the error goes on."""
     leaves, tree = jax.tree.flatten(arguments)
     leaves = [leaf if is_array(leaf) else jax.numpy.asarray(leaf) for leaf in leaves]

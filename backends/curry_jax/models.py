@@ -38,7 +38,9 @@ def is_model(model: Any) -> bool:
     if type(model) is tuple and len(model) == 2:
         return is_model(model[0])
     is_state = hasattr(model, "apply_fn") and hasattr(model, "params")
-    is_function = inspect.isroutine(model) or isinstance(model, partial) or (callable(model) and hasattr(model, "lower"))
+    is_function = (
+        inspect.isroutine(model) or isinstance(model, partial) or (callable(model) and hasattr(model, "lower"))
+    )
     return is_state or is_function or any(_is(model, name) for name in ("flax.nnx", "flax.linen", "equinox"))
 
 
@@ -52,7 +54,11 @@ def adapt(model: Any, params: Any) -> Model:
     if hasattr(model, "apply_fn"):
         others = {"batch_stats": model.batch_stats} if getattr(model, "batch_stats", None) else {}
         owner = getattr(model.apply_fn, "__self__", None)
-        variables = model.params if not _is(owner, "flax.linen") or "params" in model.params else {"params": model.params, **others}
+        variables = (
+            model.params
+            if not _is(owner, "flax.linen") or "params" in model.params
+            else {"params": model.params, **others}
+        )
         adapted = adapt(model.apply_fn, variables)
         if variables is not model.params or not _is(owner, "flax.linen"):
             adapted.optimizers = [model.tx]
@@ -74,7 +80,11 @@ def _key(function: Callable) -> dict[str, Any]:
 
 
 def _plain(function: Callable, params: Any) -> Model:
-    return Model(params, lambda params, training: partial(function, params, **mode_keywords(function, training), **_key(function)), function)
+    return Model(
+        params,
+        lambda params, training: partial(function, params, **mode_keywords(function, training), **_key(function)),
+        function,
+    )
 
 
 def _linen(module: Any, variables: Any) -> Model:
@@ -85,7 +95,9 @@ def _linen(module: Any, variables: Any) -> Model:
         def call(*args: Any, **kwargs: Any) -> Any:
             streams = {"params": jax.random.key(0), "dropout": jax.random.key(1)}
             kwargs = mode_keywords(module.__call__, training) | kwargs
-            return module.apply({"params": params, **variables}, *args, rngs=streams, mutable=list(variables), **kwargs)[0]
+            return module.apply(
+                {"params": params, **variables}, *args, rngs=streams, mutable=list(variables), **kwargs
+            )[0]
 
         return call
 
@@ -100,7 +112,11 @@ def _nnx(module: Any) -> Model:
     def bound(params: Any, training: bool) -> Any:
         copy = nnx.merge(structure, params, rest, copy=True)
         copy.train() if training else copy.eval()
-        return partial(copy, **keywords) if callable(copy) and (keywords := mode_keywords(copy.__call__, training)) else copy
+        return (
+            partial(copy, **keywords)
+            if callable(copy) and (keywords := mode_keywords(copy.__call__, training))
+            else copy
+        )
 
     adapted = Model(params, bound, getattr(type(module), "__call__", None))  # noqa: B004
     copy = nnx.merge(structure, params, rest, copy=True)
@@ -109,7 +125,8 @@ def _nnx(module: Any) -> Model:
     adapted.wrong_modes = [
         ("eval", ".".join(map(str, path)) or type(layer).__name__, adapted.at)
         for path, layer in nnx.iter_graph(copy)
-        if isinstance(layer, nnx.Module) and False in (getattr(layer, "deterministic", None), getattr(layer, "use_running_average", None))
+        if isinstance(layer, nnx.Module)
+        and False in (getattr(layer, "deterministic", None), getattr(layer, "use_running_average", None))
     ]
     return adapted
 

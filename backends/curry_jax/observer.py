@@ -86,14 +86,19 @@ class Observer:
         self.draws.install(patches)
         when_imported("optax", lambda optax: self._aside(self._hook_optax, optax, areas=("state", "parameters")))
         when_imported("flax.nnx", lambda nnx: patches.after(nnx.Optimizer, "__init__", self._note_filter))
-        when_imported("flax.linen", lambda linen: patches.after(linen.Module, "apply", partial(self._note_apply, linen.Module.apply)))
+        when_imported(
+            "flax.linen",
+            lambda linen: patches.after(linen.Module, "apply", partial(self._note_apply, linen.Module.apply)),
+        )
         self.observation.collectors.append(self._collect)
         self.observation.crash_finders.append(self._find_crash)
 
     def _hook_optax(self, optax: Any) -> None:
         hook_updates(self._patches, optax, self._on_update)
         for owner in (optax, optax._src.transform):
-            self._patches.after(owner, "scale_by_schedule", lambda step_size_fn: self._schedules.append((step_size_fn, user_line())))
+            self._patches.after(
+                owner, "scale_by_schedule", lambda step_size_fn: self._schedules.append((step_size_fn, user_line()))
+            )
         self._patches.after(optax, "add_decayed_weights", lambda *_, **__: setattr(self, "_suspects_decay", True))
 
     def _note_filter(self, _: Any, model: Any, *__: Any, wrt: Any = ..., **___: Any) -> None:
@@ -125,7 +130,9 @@ class Observer:
             if self._break_at is None:
                 raise
         if self._gradients or self._updates:
-            self._fresh = not any(leaf is earlier for leaf in given if leaf.ndim > 1 for earlier in self._last_inputs[-8:])
+            self._fresh = not any(
+                leaf is earlier for leaf in given if leaf.ndim > 1 for earlier in self._last_inputs[-8:]
+            )
             self._last_inputs = given
             self._take_in()
         else:
@@ -169,21 +176,36 @@ class Observer:
         key = (identity, tuple(str(var.aval) for var in traced.jaxpr.constvars), len(traced.jaxpr.eqns))
         if (site := self._sites.pop(key, None)) is None:
             program = Program(traced.jaxpr)
-            closed_over = {program.inputs[const]: history.parameters[leaf] for const, leaf in traced.closed_over().items()}
-            site = Site(history, Tracer(program, self._known_shapes), Replayer(program), traced.slots(program, history.parameters), closed_over, traced.at)
+            closed_over = {
+                program.inputs[const]: history.parameters[leaf] for const, leaf in traced.closed_over().items()
+            }
+            site = Site(
+                history,
+                Tracer(program, self._known_shapes),
+                Replayer(program),
+                traced.slots(program, history.parameters),
+                closed_over,
+                traced.at,
+            )
         self._sites[key] = site
         leaves = jax.tree.leaves(gradients)
         site.gradient_ids = list(map(id, leaves))
         numbers = [leaf if is_float(leaf) else np.zeros(()) for leaf in leaves]
         inputs = list(map(plain, [*traced.consts, *traced.leaves]))
-        private.emit(partial(self._receive_gradients, site), [device_index(), jax.tree.leaves(value)[0], *numbers, *inputs])
+        private.emit(
+            partial(self._receive_gradients, site), [device_index(), jax.tree.leaves(value)[0], *numbers, *inputs]
+        )
 
     def _receive_gradients(self, site: Site, device: Any, loss: Any, *values: Any) -> None:
         """This runs on the runtime's own threads, where JAX can't be used."""
         count, device = len(site.history.parameters), int(device)
         self._sent[site, device] += 1
         sent = self._sent[site, device]
-        if sent > self.observation.limit and self._break_at is None and time.monotonic() > self._call_began + SECONDS_TO_END_A_SCAN:
+        if (
+            sent > self.observation.limit
+            and self._break_at is None
+            and time.monotonic() > self._call_began + SECONDS_TO_END_A_SCAN
+        ):
             self._break_at = max(self._sent.values()) + 2  # every device leaves at the same step
             logging.getLogger("jax._src.debugging").disabled = logging.getLogger("jax._src.callback").disabled = True
         if self._break_at is not None and sent >= self._break_at:
@@ -192,7 +214,9 @@ class Observer:
             arrays = list(map(np.asarray, values))
             slots, inputs = site.tracer.program.inputs, arrays[count:]
             site.received += not device
-            kept = {slot: np.array(a) for slot, a in zip(slots, inputs) if site.received == 1 or slot not in site.parameters}
+            kept = {
+                slot: np.array(a) for slot, a in zip(slots, inputs) if site.received == 1 or slot not in site.parameters
+            }
             seen = snapshot(device, float(np.asarray(loss)), inputs[len(inputs) - count :], arrays[:count])
             self._gradients.append((site, seen, kept if not device and site.received <= MAX_PASSES else None))
 
@@ -205,8 +229,12 @@ class Observer:
                 return
             history, positions = found
             if (key := (user_line(), tuple(positions))) not in history.updaters:
-                history.updaters[key] = Updater(Optimizer(at), State("optimizer", user_line(), changes=False), init, update, tree, positions)
-            states = [[plain(leaf) for leaf in jax.tree.leaves(state) if is_array(leaf)] for state in (given[1], result[1])]
+                history.updaters[key] = Updater(
+                    Optimizer(at), State("optimizer", user_line(), changes=False), init, update, tree, positions
+                )
+            states = [
+                [plain(leaf) for leaf in jax.tree.leaves(state) if is_array(leaf)] for state in (given[1], result[1])
+            ]
             before, after = ([leaf for i, leaf in enumerate(state) if i < 4 or not leaf.ndim] for state in states)
             receiver = partial(self._receive_update, history, history.updaters[key], len(before))
             private.emit(receiver, [device_index(), *leaves, *jax.tree.leaves(result[0]), *before, *after])
@@ -234,7 +262,10 @@ class Observer:
         if self._sent[updater, device] <= max(self.observation.limit, MAX_PASSES):
             samples = spread(values)
             applied = dict(zip(updater.leaves, zip(samples[:count], samples[count : 2 * count])))
-            before, after = (digest(b"".join(s.tobytes() for s in part)) for part in (samples[2 * count :][:states], samples[2 * count + states :]))
+            before, after = (
+                digest(b"".join(s.tobytes() for s in part))
+                for part in (samples[2 * count :][:states], samples[2 * count + states :])
+            )
             self._updates.append((history, updater, device, applied, before, after))
 
     def _take_in(self, may_stop: bool = True) -> None:
@@ -257,7 +288,9 @@ class Observer:
             if not own:
                 continue
             steps = own[0][0].snapshots.get(device, [])
-            aligned = sum(site.history is own[0][0] and seen.device == device for site, seen, _ in gradients) == len(own)
+            aligned = sum(site.history is own[0][0] and seen.device == device for site, seen, _ in gradients) == len(
+                own
+            )
             for seen, entry in zip(steps[-len(own) :], own) if aligned else zip(steps[-1:], own[-1:]):
                 seen.applied |= entry[3]
             if not device:
@@ -285,8 +318,16 @@ class Observer:
         self.facts.passes.append(run)
         norms = [op for op in run.needed if op.kind is Kind.BATCH_NORM and op.attrs["active"]]
         if norms:
-            given = [value for other in run.ops if other.kind is Kind.BATCH_NORM for value in other.inputs if len(value.shape) == 1]
-            running = [inputs[slot] for value in given if not value.learns and (slot := trace.slots.get(value)) in inputs]
+            given = [
+                value
+                for other in run.ops
+                if other.kind is Kind.BATCH_NORM
+                for value in other.inputs
+                if len(value.shape) == 1
+            ]
+            running = [
+                inputs[slot] for value in given if not value.learns and (slot := trace.slots.get(value)) in inputs
+            ]
             if running:
                 site.statistics = site.statistics or State("statistics", site.history.at)
                 site.statistics.given.append(digest(b"".join(to_numpy(array).tobytes() for array in running)))
@@ -300,7 +341,11 @@ class Observer:
         histories = [history for history in self._histories.values() if 0 in history.snapshots]
         # Beside an optimizer, a gradient that none receives is a saliency map or an attack, not training.
         trained = [history for history in histories if history.updaters] or histories
-        facts.passes = [run for run in facts.passes if not any(run.loss_at == h.at for h in histories) or any(run.loss_at == h.at for h in trained)]
+        facts.passes = [
+            run
+            for run in facts.passes
+            if not any(run.loss_at == h.at for h in histories) or any(run.loss_at == h.at for h in trained)
+        ]
         for number, history in enumerate(trained):
             history.describe(self._suspects_decay)
             for parameter in history.parameters:
@@ -314,11 +359,25 @@ class Observer:
         learning = {(p.name, p.shape) for p in facts.parameters if p.nonzero_gradient}
         for history in trained:
             for parameter in history.parameters:
-                parameter.nonzero_gradient |= sum(len(h.parameters) == len(history.parameters) for h in trained) > 1 and (parameter.name, parameter.shape) in learning
+                parameter.nonzero_gradient |= (
+                    sum(len(h.parameters) == len(history.parameters) for h in trained) > 1
+                    and (parameter.name, parameter.shape) in learning
+                )
         for replica in facts.replicas:
             replica.summed_at = next(search(r"psum\(.*grad"), None)
-        facts.states += [site.statistics for site in self._sites.values() if site.history in trained and site.statistics]
-        facts.loaded |= bool(trained) and next(search(r"\.restore\(|restore_checkpoint|from_pretrained|deserialise_leaves|from_bytes|pickle\.load"), None) is not None
+        facts.states += [
+            site.statistics for site in self._sites.values() if site.history in trained and site.statistics
+        ]
+        facts.loaded |= (
+            bool(trained)
+            and next(
+                search(r"\.restore\(|restore_checkpoint|from_pretrained|deserialise_leaves|from_bytes|pickle\.load"),
+                None,
+            )
+            is not None
+        )
         for schedule, at in self._schedules[:1] if trained else ():
             with facts.measuring():
-                facts.schedules.append(Schedule(at, [abs(float(schedule(step))) for step in range(min(facts.steps, MAX_PASSES))]))
+                facts.schedules.append(
+                    Schedule(at, [abs(float(schedule(step))) for step in range(min(facts.steps, MAX_PASSES))])
+                )

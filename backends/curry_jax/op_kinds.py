@@ -56,7 +56,13 @@ _ANYWHERE_IN_CALL = {
     "random_bits": Kind.RANDOM,
     **dict.fromkeys(("gather", "slice", "dynamic_slice", "split"), Kind.INDEX),
 }
-_SPELLED = {"select_n": "where", "logistic": "sigmoid", "reduce_sum": "sum", "dot_general": "matmul", "conv_general_dilated": "conv"}
+_SPELLED = {
+    "select_n": "where",
+    "logistic": "sigmoid",
+    "reduce_sum": "sum",
+    "dot_general": "matmul",
+    "conv_general_dilated": "conv",
+}
 _JAX = os.path.join("jax", "_src", "")
 
 
@@ -111,13 +117,25 @@ def groups_of(program: Program) -> list[Group]:
         site, function = _call_of(node)
         last = groups[-1] if groups else None
         # The same call made again, as `tree.map` makes it, begins with the same equation on other operands.
-        again = last and not function and node.name == last.nodes[0].name != "broadcast_in_dim" and made.isdisjoint(node.inputs)
-        if not last or (site, function) != (last.site, last.function) or again or (not function and (node.body or last.nodes[-1].body)):
+        again = (
+            last
+            and not function
+            and node.name == last.nodes[0].name != "broadcast_in_dim"
+            and made.isdisjoint(node.inputs)
+        )
+        if (
+            not last
+            or (site, function) != (last.site, last.function)
+            or again
+            or (not function and (node.body or last.nodes[-1].body))
+        ):
             stack = tuple(_location(*frame) for frame in node.frames if _role(frame[0]) == "user")
             groups.append(Group(site, function, stack))
             made = set()
         groups[-1].nodes.append(node)
-        groups[-1].inputs += [s for s in node.inputs if s not in made and s not in groups[-1].inputs and not _is_scalar_literal(s)]
+        groups[-1].inputs += [
+            s for s in node.inputs if s not in made and s not in groups[-1].inputs and not _is_scalar_literal(s)
+        ]
         made.update(node.outputs)
     used = {slot for group in groups for slot in group.inputs} | set(program.outputs)
     for group in groups:
@@ -138,7 +156,9 @@ def _classify(group: Group) -> None:
     names = [node.name for node in nodes]
     if group.function:
         group.kind, group.name = _BY_FUNCTION[group.function], group.function.removesuffix(".__call__")
-        reduced = next((node for node in nodes if node.name in ("reduce_max", "reduce_sum") and node.eqn.params["axes"]), None)
+        reduced = next(
+            (node for node in nodes if node.name in ("reduce_max", "reduce_sum") and node.eqn.params["axes"]), None
+        )
         if reduced and group.kind in (Kind.SOFTMAX, Kind.LOG_SOFTMAX, Kind.LOGSUMEXP, Kind.CROSS_ENTROPY):
             group.attrs["axis"] = reduced.eqn.params["axes"][-1] - len(reduced.inputs[0].shape)
         if group.kind in (Kind.DROPOUT, Kind.BATCH_NORM):
@@ -151,7 +171,11 @@ def _classify(group: Group) -> None:
         group.attrs = {"active": False, "called_from": group.stack[1] if len(group.stack) > 1 else None}
     elif name == "max" and any(_is_scalar_literal(slot) and np.all(slot.literal == 0) for slot in last.inputs):
         group.kind, group.name = Kind.RELU, "relu"
-    elif name == "broadcast_in_dim" and len(nodes) == 1 and math.prod(last.inputs[0].shape) == math.prod(last.outputs[0].shape):
+    elif (
+        name == "broadcast_in_dim"
+        and len(nodes) == 1
+        and math.prod(last.inputs[0].shape) == math.prod(last.outputs[0].shape)
+    ):
         group.kind = Kind.RESHAPE
     elif "reduce_sum" in names and group.kind is not Kind.MATMUL:
         group.kind, group.name = Kind.REDUCE, "sum"

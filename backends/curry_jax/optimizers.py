@@ -42,7 +42,10 @@ def probe_updates(init: Callable, update: Callable, tree: Any, shapes: list[tupl
     compiled = quickly_compiled(updates_for)
     pushed, idle = (np.array(compiled(np.float32(level))) for level in (PROBE_GRADIENT, 0))
     # Where nothing moves yet, as under accumulation or a delayed start, nothing can be called frozen.
-    return [Response(not a.any() and pushed.any(), bool((a == PROBE_GRADIENT).all()), float(b[-1])) for a, b in zip(pushed, idle)]
+    return [
+        Response(not a.any() and pushed.any(), bool((a == PROBE_GRADIENT).all()), float(b[-1]))
+        for a, b in zip(pushed, idle)
+    ]
 
 
 def hook_updates(patches: Patches, optax: Any, on_update: Callable[..., None]) -> None:
@@ -63,7 +66,11 @@ def hook_updates(patches: Patches, optax: Any, on_update: Callable[..., None]) -
         return wrapper
 
     make = optax.GradientTransformation.__new__
-    patches.set(optax.GradientTransformation, "__new__", staticmethod(lambda kind, init, update: make(kind, init, watched(init, update, user_line()))))
+    patches.set(
+        optax.GradientTransformation,
+        "__new__",
+        staticmethod(lambda kind, init, update: make(kind, init, watched(init, update, user_line()))),
+    )
 
     def watch_multi_steps(optimizer: Any, *_: Any, **__: Any) -> None:
         optimizer.update = watched(optimizer.init, optimizer.update, user_line())

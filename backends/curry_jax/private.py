@@ -72,7 +72,9 @@ def without_callbacks(jaxpr: Any) -> Any:
             if eqn.outvars:
                 raise NotImplementedError("the step reads from the host with io_callback, so it can't be run twice")
         else:
-            kept.append(eqn.replace(params={key: strip(value) for key, value in eqn.params.items()}) if eqn.effects else eqn)
+            kept.append(
+                eqn.replace(params={key: strip(value) for key, value in eqn.params.items()}) if eqn.effects else eqn
+            )
     return jaxpr.replace(eqns=kept)
 
 

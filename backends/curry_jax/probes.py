@@ -23,7 +23,9 @@ from curry_jax.tracer import Tracer
 
 def _loss(setup: Setup, model: Model, params: Any, batch: Any, training: bool = True, **more: Any) -> Any:
     call = model.bound(params, training)
-    return jnp.mean(setup.loss(call if setup.objective else batched(model, call), map_leaves(jnp.asarray, batch), **more))
+    return jnp.mean(
+        setup.loss(call if setup.objective else batched(model, call), map_leaves(jnp.asarray, batch), **more)
+    )
 
 
 def _shapes(output: Any) -> tuple[tuple[int, ...], ...]:
@@ -35,7 +37,9 @@ def probe(setup: Setup, facts: Facts) -> None:
     model = adapt(setup.model, setup.params)
     facts.lose(Skip("JAX keeps no gradients, so there are none to clear"), "loop")
     facts.wrong_modes = model.wrong_modes
-    facts.parameters = [Parameter(name, tuple(leaf.shape), trainable=is_float(leaf)) for name, leaf in named_leaves(model.params)]
+    facts.parameters = [
+        Parameter(name, tuple(leaf.shape), trainable=is_float(leaf)) for name, leaf in named_leaves(model.params)
+    ]
     for parameter in facts.parameters:
         parameter.in_collection = any(part.isdigit() for part in parameter.name.split("."))
     if setup.batch is None:
@@ -59,7 +63,9 @@ def _train_once(setup: Setup, model: Model, facts: Facts) -> None:
     crashed: list[Any] = [None]
     try:
         with setup.enforcing():
-            traced = trace_loss(lambda params: _loss(setup, model, params, setup.batch, seen=seen), model.params, crashed.append)
+            traced = trace_loss(
+                lambda params: _loss(setup, model, params, setup.batch, seen=seen), model.params, crashed.append
+            )
     except Skip:
         raise
     except jax.errors.JAXTypeError as error:
@@ -74,7 +80,10 @@ def _train_once(setup: Setup, model: Model, facts: Facts) -> None:
 
     def measure(values: list[Any]) -> tuple[Any, list[Any]]:
         given = dict(zip(program.inputs, values))
-        loss, pull_back = jax.vjp(lambda own: program.run(given | dict(zip(slots, own)), program.outputs, alone=False)[0], [given[slot] for slot in slots])
+        loss, pull_back = jax.vjp(
+            lambda own: program.run(given | dict(zip(slots, own)), program.outputs, alone=False)[0],
+            [given[slot] for slot in slots],
+        )
         return loss, [jnp.any(gradient != 0) for gradient in pull_back(jnp.ones_like(loss))[0]]
 
     loss, nonzero = quickly_compiled(measure)(list(inputs.values()))
@@ -103,8 +112,12 @@ def _evaluate(setup: Setup, model: Model, facts: Facts) -> None:
             facts.shape_trials.append(ShapeTrial(size, error=brief(error), at=model.at))
             continue
         program = Program(traced.jaxpr)
-        facts.shape_trials.append(ShapeTrial(size, tuple(slot.shape for slot in program.outputs), at=model.at or user_line()))
-        facts.eval_probes.append(Pass(Tracer(program).trace(traced.slots(program, facts.parameters)).ops, training=False))
+        facts.shape_trials.append(
+            ShapeTrial(size, tuple(slot.shape for slot in program.outputs), at=model.at or user_line())
+        )
+        facts.eval_probes.append(
+            Pass(Tracer(program).trace(traced.slots(program, facts.parameters)).ops, training=False)
+        )
     if setup.objective:
         facts.lose(Skip("an objective hides the model's output; pass loss_fn= instead"), "shapes")
 
@@ -122,15 +135,26 @@ def _describe_optimizer(setup: Setup, model: Model, optimizer: Any, facts: Facts
     leaves = dict(named_leaves(params))
     known = {parameter.name: parameter for parameter in facts.parameters}
     try:
-        responses = probe_updates(transformation.init, transformation.update, jax.tree.structure(params), [leaf.shape for leaf in leaves.values()])
+        responses = probe_updates(
+            transformation.init,
+            transformation.update,
+            jax.tree.structure(params),
+            [leaf.shape for leaf in leaves.values()],
+        )
     except (TypeError, ValueError, KeyError) as error:
         raise Skip(f"the optimizer could not be tried on these parameters: {brief(error)}") from error
     state = named_leaves(getattr(optimizer, "opt_state", getattr(setup.model, "opt_state", None)))
     slots = [(name, leaf.shape) for name, leaf in state if is_array(leaf) and leaf.ndim]
-    mirrors = any(name.endswith(own_name) and shape == leaf.shape for name, shape in slots for own_name, leaf in leaves.items())
+    mirrors = any(
+        name.endswith(own_name) and shape == leaf.shape for name, shape in slots for own_name, leaf in leaves.items()
+    )
     for (name, leaf), response in zip(leaves.items(), responses):
         if parameter := known.get(name):
-            stale = mirrors and not response.frozen and not any(path.endswith(name) and shape == leaf.shape for path, shape in slots)
+            stale = (
+                mirrors
+                and not response.frozen
+                and not any(path.endswith(name) and shape == leaf.shape for path, shape in slots)
+            )
             parameter.passed_through = response.passed_through
             parameter.trainable &= not response.frozen or len(setup.optimizers) > 1
             parameter.optimizers += [own] * (not stale or response.passed_through)

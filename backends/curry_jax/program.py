@@ -13,7 +13,9 @@ from curry_jax import private
 
 _INLINED = {"jit": "jaxpr", "pjit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
 _SILENT = frozenset({"curry_emit", "debug_callback", "debug_print"})
-_ACROSS_DEVICES = frozenset({"psum", "psum2", "psum_invariant", "pmax", "pmin", "pvary", "pbroadcast", "sharding_constraint"})
+_ACROSS_DEVICES = frozenset(
+    {"psum", "psum2", "psum_invariant", "pmax", "pmin", "pvary", "pbroadcast", "sharding_constraint"}
+)
 
 
 @dataclass(eq=False)
@@ -62,10 +64,17 @@ class Program:
             if name in _INLINED:
                 closed = eqn.params[_INLINED[name]]
                 inner = getattr(closed, "jaxpr", closed)
-                constants = [Slot(var.aval, value) for var, value in zip(inner.constvars, getattr(closed, "consts", ()))]
+                constants = [
+                    Slot(var.aval, value) for var, value in zip(inner.constvars, getattr(closed, "consts", ()))
+                ]
                 # A library's jitted function is traced once, so its equations remember only its first caller.
                 shared = "name" in eqn.params and not _is_users(inner)
-                results = self._inline(inner, constants + operands, own if shared else frames, (*within, eqn.params["name"]) if shared else within)
+                results = self._inline(
+                    inner,
+                    constants + operands,
+                    own if shared else frames,
+                    (*within, eqn.params["name"]) if shared else within,
+                )
             else:
                 node = Node(eqn, operands, own, within)
                 node.outputs = results = [Slot(var.aval, None, node) for var in eqn.outvars]
@@ -84,7 +93,13 @@ class Program:
                 nodes.append(node)
         return nodes[::-1], [slot for slot in self.inputs if slot in needed]
 
-    def run(self, given: Mapping[Slot, Any], wanted: Sequence[Slot], edit: Callable[[Slot, Any], Any] | None = None, alone: bool = True) -> list[Any]:
+    def run(
+        self,
+        given: Mapping[Slot, Any],
+        wanted: Sequence[Slot],
+        edit: Callable[[Slot, Any], Any] | None = None,
+        alone: bool = True,
+    ) -> list[Any]:
         """With `alone`, run as a single device would, outside the mesh that it was traced in."""
         known = {slot: edit(slot, value) if edit else value for slot, value in given.items()}
         for node in self.needed_for(wanted)[0]:

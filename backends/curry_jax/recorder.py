@@ -85,7 +85,9 @@ class Recorder:
             return False  # the real call raises it
         return self._differentiated
 
-    def _step(self, outputs: StepOutputs, twin: Callable[[], Any], function: Callable, args: tuple, kwargs: dict) -> Any:
+    def _step(
+        self, outputs: StepOutputs, twin: Callable[[], Any], function: Callable, args: tuple, kwargs: dict
+    ) -> Any:
         if not self._is_due(outputs):
             result = function(*args, **kwargs)
             self.run.step += outputs.steps
@@ -109,7 +111,12 @@ class Recorder:
         for numbers in ((int, float), (float,), ()):
             moving = [is_array(leaf) or type(leaf) in numbers for leaf in leaves]
             fixed = tuple(None if moves else leaf for leaf, moves in zip(leaves, moving))
-            key = (function, tree, numbers, tuple(leaf if isinstance(leaf, int | float | str) else id(leaf) for leaf in fixed))
+            key = (
+                function,
+                tree,
+                numbers,
+                tuple(leaf if isinstance(leaf, int | float | str) else id(leaf) for leaf in fixed),
+            )
             if key not in self._twins:
                 if len(self._twins) > MAX_TWINS:
                     self._twins.clear()
@@ -144,7 +151,13 @@ class Recorder:
         outputs = self._steps.setdefault(getattr(defined, "__code__", None), StepOutputs())
         self._in_loss = True
         try:
-            return self._step(outputs, partial(self._differentiate_with_statistics, loss, arguments, defined), value_and_grad(loss), (arguments,), {})
+            return self._step(
+                outputs,
+                partial(self._differentiate_with_statistics, loss, arguments, defined),
+                value_and_grad(loss),
+                (arguments,),
+                {},
+            )
         finally:
             self._in_loss = False
 
@@ -171,7 +184,9 @@ class Recorder:
     def _take_in(self, outputs: StepOutputs, result: Any) -> None:
         run, received = self.run, self._received
         if not received:
-            run.cannot_see("anything", "the step's gradient function was made before the watch began; make it inside the step")
+            run.cannot_see(
+                "anything", "the step's gradient function was made before the watch began; make it inside the step"
+            )
             run.broken = True
             return
         outputs.learn(result, [float(found["loss", None]) for _, found in received])
@@ -181,7 +196,13 @@ class Recorder:
             if key in self._open:
                 self._close_sample(*self._open.pop(key), found)
             run.step += 1
-            run.add_steps(run.step, [found["loss", None]], [sentinel if index == len(received) - 1 else 0], self._at, "new weights")
+            run.add_steps(
+                run.step,
+                [found["loss", None]],
+                [sentinel if index == len(received) - 1 else 0],
+                self._at,
+                "new weights",
+            )
             if run.step >= self._next:
                 self._open[key] = run.step, found
                 self._next = run.next_sampled(run.step + 1)
@@ -191,9 +212,14 @@ class Recorder:
         for (name, place), block in list(found.items()):
             if name == "block" and (name, place) in later:
                 change = later[name, place].astype(np.float64) - block
-                found["block_sq", place], found["update_sq", place] = np.square(block, dtype=np.float64).sum(), np.square(change).sum()
+                found["block_sq", place], found["update_sq", place] = (
+                    np.square(block, dtype=np.float64).sum(),
+                    np.square(change).sum(),
+                )
                 found["update_rank", place] = effective_rank(change)
-        self.run.add_sample(step, {key: value for key, value in found.items() if key[1] != "input_costs" or step >= FIRST_PROBE})
+        self.run.add_sample(
+            step, {key: value for key, value in found.items() if key[1] != "input_costs" or step >= FIRST_PROBE}
+        )
 
     def _flush(self) -> None:
         kept = sorted(entry for outputs in self._steps.values() for entry in outputs.take())
@@ -215,6 +241,14 @@ def _names_on_stack() -> dict[int, str]:
         for name, value in frame.f_locals.items():
             if is_array(value):
                 names.setdefault(id(value), name)
-            elif type(value) in (dict, tuple) and len(value) < 32 and all(map(is_array, value.values() if isinstance(value, dict) else value)):
-                names |= {id(leaf): path if isinstance(value, dict) else f"{name}.{path}" for path, leaf in named_leaves(value) if id(leaf) not in names}
+            elif (
+                type(value) in (dict, tuple)
+                and len(value) < 32
+                and all(map(is_array, value.values() if isinstance(value, dict) else value))
+            ):
+                names |= {
+                    id(leaf): path if isinstance(value, dict) else f"{name}.{path}"
+                    for path, leaf in named_leaves(value)
+                    if id(leaf) not in names
+                }
     return names

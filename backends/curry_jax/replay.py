@@ -31,10 +31,17 @@ class Replayer:
     def read(self, inputs: Mapping[Slot, Any], wanted: list[Slot]) -> dict[Slot, Any]:
         """The wanted values, as far as the inputs at hand determine them."""
         found = {slot: inputs[slot] for slot in wanted if slot in inputs}
-        rest = tuple(slot for slot in dict.fromkeys(wanted) if slot.node and (len(inputs) == len(self.program.inputs) or self._follows(slot, inputs)))
+        rest = tuple(
+            slot
+            for slot in dict.fromkeys(wanted)
+            if slot.node and (len(inputs) == len(self.program.inputs) or self._follows(slot, inputs))
+        )
         if rest and rest not in self._compiled:
             needed = self.program.needed_for(rest)[1]
-            self._compiled[rest] = needed, quickly_compiled(lambda values: self.program.run(self._given(needed, values), rest))
+            self._compiled[rest] = (
+                needed,
+                quickly_compiled(lambda values: self.program.run(self._given(needed, values), rest)),
+            )
         if rest:
             needed, function = self._compiled[rest]
             found |= zip(rest, function([inputs[slot] for slot in needed]))
@@ -43,11 +50,15 @@ class Replayer:
     def _follows(self, slot: Slot, inputs: Mapping[Slot, Any]) -> bool:
         return all(needed in inputs for needed in self.program.needed_for([slot])[1])
 
-    def fill_in(self, run: Pass, trace: Trace, inputs: Mapping[Slot, Any], facts: Facts, first: bool, influence: bool) -> None:
+    def fill_in(
+        self, run: Pass, trace: Trace, inputs: Mapping[Slot, Any], facts: Facts, first: bool, influence: bool
+    ) -> None:
         """Add a pass's samples and lookups; and for the first, its scores and on request its influence."""
         values = run.data_values() + [head.prediction for head in run.heads if first]
         lookups = _lookups(run, trace) if run.loss else []
-        found = self.read(inputs, [trace.slots[value] for value in values if value in trace.slots] + [slot for _, slot, _ in lookups])
+        found = self.read(
+            inputs, [trace.slots[value] for value in values if value in trace.slots] + [slot for _, slot, _ in lookups]
+        )
         arrays = {value: to_numpy(found[slot]) for value in values if (slot := trace.slots.get(value)) in found}
         run.take_samples(arrays.get, np.asarray, scores=first)
         for op, slot, sizes in lookups:
@@ -71,7 +82,9 @@ class Replayer:
         def probe(output: Value, index: tuple, sources: list[Value], watched: list[Value], reduce: Callable) -> dict:
             if output not in trace.slots:
                 return {}
-            nudged = {trace.slots[value]: value for value in (*sources, *watched) if value in trace.slots and value.is_float}
+            nudged = {
+                trace.slots[value]: value for value in (*sources, *watched) if value in trace.slots and value.is_float
+            }
             needed = self.program.needed_for([trace.slots[output]])[1]
 
             def mix(nudges: list[Any], values: list[Any]) -> Any:
@@ -86,10 +99,17 @@ class Replayer:
 
             def touched(values: list[Any]) -> list[Any]:
                 zeros = [jnp.zeros(slot.shape, slot.aval.dtype) for slot in nudged]
-                return [jnp.abs(gradient) > 0 for gradient in jax.vjp(lambda nudges: mix(nudges, values), zeros)[1](jnp.ones(()))[0]]
+                return [
+                    jnp.abs(gradient) > 0
+                    for gradient in jax.vjp(lambda nudges: mix(nudges, values), zeros)[1](jnp.ones(()))[0]
+                ]
 
             masks = map(np.asarray, quickly_compiled(touched)([inputs[slot] for slot in needed]))
-            return {value: reduce(value, mask) for value, mask in zip(nudged.values(), masks) if value in sources or mask.any()}
+            return {
+                value: reduce(value, mask)
+                for value, mask in zip(nudged.values(), masks)
+                if value in sources or mask.any()
+            }
 
         return probe
 
@@ -98,7 +118,9 @@ def _lookups(run: Pass, trace: Trace) -> list[tuple[Op, Slot, list[int]]]:
     """The indices that data gives to tables, predictions and one-hot encodings, with the sizes they must stay below."""
     found = []
     for op in run.needed:
-        indices = [value for value in op.inputs if value.is_data and "int" in value.triple.dtype and value in trace.slots]
+        indices = [
+            value for value in op.inputs if value.is_data and "int" in value.triple.dtype and value in trace.slots
+        ]
         if not indices or op not in trace.groups:
             continue
         if op.kind is Kind.ONE_HOT:

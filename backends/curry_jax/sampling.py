@@ -59,21 +59,37 @@ class Sampler:
                 if before and before[1] != place:
                     layers[before[1]].hidden = True
                 if place not in self._outputs and op.outputs[0] in slots:
-                    layers[place].depth, layers[place].upstream = len(self._outputs), before[1] if before and not before[2] else None
+                    layers[place].depth, layers[place].upstream = (
+                        len(self._outputs),
+                        before[1] if before and not before[2] else None,
+                    )
                     self._outputs[place] = None, slots[op.outputs[0]], slots[op.outputs[0]]
-                    self._inputs |= {place: slots[v] for v in op.inputs if v.is_float and v.shape and v in slots and not origin(v).parameter}
+                    self._inputs |= {
+                        place: slots[v]
+                        for v in op.inputs
+                        if v.is_float and v.shape and v in slots and not origin(v).parameter
+                    }
                 before = op.order, place, False
             elif before:
                 before = before[0], before[1], before[2] or op.kind in NORMS or op.name == "rsqrt"
                 kind = _ACTIVATIONS.get(op.kind) if op.name not in ("leaky_relu", "elu") else None
-                if kind and self._outputs.get(before[1], (True,))[0] is None and op.outputs[0] in slots and op.outputs[0].shape:
+                if (
+                    kind
+                    and self._outputs.get(before[1], (True,))[0] is None
+                    and op.outputs[0] in slots
+                    and op.outputs[0].shape
+                ):
                     measured = op.inputs[0] if kind == "smooth_relu" else op.outputs[0]
                     self._outputs[before[1]] = kind, slots[measured], slots[op.outputs[0]]
                     layers[before[1]].activation = kind
             latest |= dict.fromkeys(op.outputs, before) if before else {}
 
     def _place_of(self, op: Op) -> int | None:
-        return next((self._by_parameter[p] for v in op.inputs if (p := origin(v).parameter) in self._by_parameter), None) if op.kind in LAYERS else None
+        return (
+            next((self._by_parameter[p] for v in op.inputs if (p := origin(v).parameter) in self._by_parameter), None)
+            if op.kind in LAYERS
+            else None
+        )
 
     def _content_inputs(self, names: dict[int, str]) -> dict[str, Slot]:
         """The batches among the loss's constants that reach a layer, if there are several."""
@@ -82,7 +98,11 @@ class Sampler:
         found = [
             (names.get(id(const), f"input {index + 1}"), slot)
             for index, (const, slot) in enumerate(zip(self.traced.consts, self.program.inputs))
-            if slot in used and slot.shape and slot.shape[:1] == entering[0].shape[:1] and slot.shape[0] >= 8 and (id(const) in names or private.is_eager())
+            if slot in used
+            and slot.shape
+            and slot.shape[:1] == entering[0].shape[:1]
+            and slot.shape[0] >= 8
+            and (id(const) in names or private.is_eager())
         ]
         content = {name: slot for name, slot in found if is_content(name.rpartition(".")[2])}
         return content if len(content) > 1 else {}
@@ -97,18 +117,30 @@ class Sampler:
 
         def loss(own: list[Any], nudges: list[Any]) -> tuple[Any, list[Any]]:
             by_slot = dict(zip(nudged, nudges))
-            values = program.run(given | dict(zip(weights, own)), program.outputs + wanted, lambda s, v: v + by_slot[s] if s in by_slot else v, alone=False)
+            values = program.run(
+                given | dict(zip(weights, own)),
+                program.outputs + wanted,
+                lambda s, v: v + by_slot[s] if s in by_slot else v,
+                alone=False,
+            )
             return values[0], values
 
         zeros = [jnp.zeros_like(value) for value in program.run(given, list(nudged), alone=False)]
         value, pull_back, values = jax.vjp(loss, [given[slot] for slot in weights], zeros, has_aux=True)
         own_gradients, returned = pull_back(jnp.ones_like(value))
-        gradients = [dict(zip(weights, own_gradients)).get(slot, jnp.zeros(slot.shape)) for slot in program.inputs[len(traced.consts) :]]
-        packet = self._measure(dict(zip(program.outputs + wanted, values)), gradients, dict(zip(nudged.values(), returned)))
+        gradients = [
+            dict(zip(weights, own_gradients)).get(slot, jnp.zeros(slot.shape))
+            for slot in program.inputs[len(traced.consts) :]
+        ]
+        packet = self._measure(
+            dict(zip(program.outputs + wanted, values)), gradients, dict(zip(nudged.values(), returned))
+        )
         for name, slot in self._content.items():
             shuffled = given | {slot: jnp.roll(given[slot], slot.shape[0] // 2, 0)}
             packet.entries[name, "input_costs"] = program.run(shuffled, program.outputs[:1], alone=False)[0] - value
-        vector, unpack = packet.pack(lambda parts: jnp.concatenate([_everywhere(part).astype(jnp.float32).reshape(-1) for part in parts]))
+        vector, unpack = packet.pack(
+            lambda parts: jnp.concatenate([_everywhere(part).astype(jnp.float32).reshape(-1) for part in parts])
+        )
         return traced.rebuild(values[: len(program.outputs)]), gradients, vector, unpack
 
     def _measure(self, values: dict[Slot, Any], gradients: list[Any], returned: dict[int, Any]) -> Packet:
@@ -116,8 +148,18 @@ class Sampler:
         packet.entries["loss", None] = values[self.program.outputs[0]]
         axes = tuple(private.named_axes())
         for index, place in self.places.items():
-            weight, gradient = self.traced.leaves[index], jax.lax.pmean(gradients[index], axes) if axes else gradients[index]
-            packet.add(place, [("weight_sq", _squares(weight)), ("gradient_sq", _squares(gradient)), ("block", block_of(_everywhere(weight)))])
+            weight, gradient = (
+                self.traced.leaves[index],
+                jax.lax.pmean(gradients[index], axes) if axes else gradients[index],
+            )
+            packet.add(
+                place,
+                [
+                    ("weight_sq", _squares(weight)),
+                    ("gradient_sq", _squares(gradient)),
+                    ("block", block_of(_everywhere(weight))),
+                ],
+            )
         for place, slot in self._inputs.items():
             rows = rows_of(_everywhere(values[slot]), None)
             packet.add(place, [("input_sq", _squares(rows)), ("input_count", rows.size)])

@@ -30,7 +30,9 @@ class Surveyed:
         self.crash = self.crash or crash
 
     def call(self, function: Callable, args: tuple, kwargs: dict) -> Any:
-        alive = [leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, jax.Array) and not leaf.is_deleted()]
+        alive = [
+            leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, jax.Array) and not leaf.is_deleted()
+        ]
         self.crash = None
         try:
             result = function(*args, **kwargs)
@@ -52,7 +54,9 @@ class Surveyed:
     def crashes(self, error: BaseException | None) -> list[Crash]:
         if self.crash and (error is None or str(self.crash.error)[:80] in str(error)):
             return [self.crash]
-        found = error and (crashes.donated_crash(error, self._donated_at) or crashes.crash_of(error, crashes.operands_of(error)))
+        found = error and (
+            crashes.donated_crash(error, self._donated_at) or crashes.crash_of(error, crashes.operands_of(error))
+        )
         return [found] if isinstance(found, Crash) else []
 
 
@@ -78,8 +82,13 @@ def trace_shapes(build_model: Callable[[], Any], cases: list[dict[Any, Triple]])
     def try_all() -> None:
         built = build_model()
         for case in cases:
-            given = {key: jnp.zeros(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype)) for key, spec in case.items()}
-            args, kwargs = [a for key, a in given.items() if isinstance(key, int)], {k: a for k, a in given.items() if isinstance(k, str)}
+            given = {
+                key: jnp.zeros(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype)) for key, spec in case.items()
+            }
+            args, kwargs = (
+                [a for key, a in given.items() if isinstance(key, int)],
+                {k: a for k, a in given.items() if isinstance(k, str)},
+            )
             if not outcomes:
                 model = _adapt(built, args, kwargs)
             outcomes.append(_try(model, args, kwargs))
@@ -93,11 +102,15 @@ def _adapt(built: Any, args: list, kwargs: dict) -> models.Model:
         made: list[Any] = []
 
         def bound(_: Any, training: bool) -> Callable:
-            made[:] = made or [built.init(jax.random.key(0), *args, **models.mode_keywords(built.__call__, False), **kwargs)]
+            made[:] = made or [
+                built.init(jax.random.key(0), *args, **models.mode_keywords(built.__call__, False), **kwargs)
+            ]
             return (model := models.adapt(built, made[0])).bound(model.params, training)
 
         with suppress(Exception):
-            return models.adapt(built, built.init(jax.random.key(0), *args, **models.mode_keywords(built.__call__, False), **kwargs))
+            return models.adapt(
+                built, built.init(jax.random.key(0), *args, **models.mode_keywords(built.__call__, False), **kwargs)
+            )
         return models.Model({}, bound, type(built).__call__)  # it fails already there: do so under the tracer
     return models.adapt(built, None)
 
@@ -105,7 +118,11 @@ def _adapt(built: Any, args: list, kwargs: dict) -> models.Model:
 def _try(model: models.Model, args: list, kwargs: dict) -> Any:
     crashed: list[Any] = []
     try:
-        traced = trace_loss(lambda params: models.batched(model, model.bound(params, False))(*args, **kwargs), model.params, crashed.append)
+        traced = trace_loss(
+            lambda params: models.batched(model, model.bound(params, False))(*args, **kwargs),
+            model.params,
+            crashed.append,
+        )
     except jax.errors.JAXTypeError as error:
         return Skip(f"the model needs real values ({type(error).__name__}); try it inside `with curry.survey():`")
     except Exception as error:

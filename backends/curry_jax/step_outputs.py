@@ -13,7 +13,13 @@ SMALL = 4096
 
 def _host(array: Any) -> np.ndarray | None:
     gone = array is None or (isinstance(array, jax.Array) and array.is_deleted())
-    return None if gone else np.asarray(array if getattr(array, "is_fully_addressable", True) else array.addressable_data(0), np.float32)
+    return (
+        None
+        if gone
+        else np.asarray(
+            array if getattr(array, "is_fully_addressable", True) else array.addressable_data(0), np.float32
+        )
+    )
 
 
 class StepOutputs:
@@ -29,9 +35,20 @@ class StepOutputs:
         if self._sentinels is not None:
             return
         leaves = jax.tree.leaves(result)
-        small = {i: values for i, leaf in enumerate(leaves) if is_float(leaf) and leaf.size <= SMALL and (values := _host(leaf)) is not None}
-        scalars = {i: values for i, values in small.items() if values.size in (1, len(losses), jax.local_device_count())}
-        fits = (i for i, v in scalars.items() for mine in (np.mean(losses), losses[0], losses[-1]) if np.isclose([v.mean(), v.flat[0]], mine, rtol=1e-2).any())
+        small = {
+            i: values
+            for i, leaf in enumerate(leaves)
+            if is_float(leaf) and leaf.size <= SMALL and (values := _host(leaf)) is not None
+        }
+        scalars = {
+            i: values for i, values in small.items() if values.size in (1, len(losses), jax.local_device_count())
+        }
+        fits = (
+            i
+            for i, v in scalars.items()
+            for mine in (np.mean(losses), losses[0], losses[-1])
+            if np.isclose([v.mean(), v.flat[0]], mine, rtol=1e-2).any()
+        )
         self._loss = next(fits, None)
         finite = [i for i, values in small.items() if i not in scalars and np.isfinite(values).all()]
         self._sentinels = finite[:1] + finite[-1:]
@@ -39,7 +56,9 @@ class StepOutputs:
     def keep(self, step: int, result: Any) -> None:
         leaves = jax.tree.leaves(result)
         if self._sentinels is not None and len(leaves) > max([self._loss or 0, *self._sentinels]):
-            self._kept.append((step, None if self._loss is None else leaves[self._loss], [leaves[i] for i in self._sentinels]))
+            self._kept.append(
+                (step, None if self._loss is None else leaves[self._loss], [leaves[i] for i in self._sentinels])
+            )
 
     def sentinel_of(self, result: Any) -> float:
         leaves = jax.tree.leaves(result)
@@ -51,13 +70,25 @@ class StepOutputs:
         # Non-finite weights stay so: unless the last are, the others needn't be fetched.
         spoilt = bool(kept) and not np.isfinite(_total(kept[-1][2]))
         for (last, _, sentinels), loss in zip(kept, jax.device_get([_alive(loss) for _, loss, _ in kept])):
-            values = [None] * self.steps if loss is None else loss.ravel().tolist() if loss.size == self.steps else [float(loss.mean())] * self.steps
+            values = (
+                [None] * self.steps
+                if loss is None
+                else loss.ravel().tolist()
+                if loss.size == self.steps
+                else [float(loss.mean())] * self.steps
+            )
             for step, value in enumerate(values, last - self.steps + 1):
                 yield step, value, _total(sentinels) if spoilt and step == last else 0.0
 
 
 def _alive(array: Any) -> Any:
-    return None if array is None or array.is_deleted() else array if array.is_fully_addressable else array.addressable_data(0)
+    return (
+        None
+        if array is None or array.is_deleted()
+        else array
+        if array.is_fully_addressable
+        else array.addressable_data(0)
+    )
 
 
 def _total(arrays: list[Any]) -> float:

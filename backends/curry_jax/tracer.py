@@ -29,7 +29,12 @@ class Tracer:
         self._groups: dict[Program, list[Group]] = {}
         self._known_shapes = known_shapes
 
-    def trace(self, parameters: dict[Slot, Parameter], closed_over: dict[Slot, Parameter] | None = None, at: Location | None = None) -> Trace:
+    def trace(
+        self,
+        parameters: dict[Slot, Parameter],
+        closed_over: dict[Slot, Parameter] | None = None,
+        at: Location | None = None,
+    ) -> Trace:
         """`closed_over` are the inputs that are the parameters again, read from an enclosing scope."""
         trace, inputs = Trace(), []
         fixed = self._fixed_weights(parameters)
@@ -63,9 +68,15 @@ class Tracer:
                 callers = "".join(code.co_filename for code, _ in node.frames[:24])
                 known = [source for source in sources if source.node is None and source.shape in self._known_shapes]
                 if node.name == "gather":
-                    fixed.update(sources[:1] if any("Embed" in code.co_qualname for code, _ in node.frames[:24]) else known[:1])
+                    fixed.update(
+                        sources[:1] if any("Embed" in code.co_qualname for code, _ in node.frames[:24]) else known[:1]
+                    )
                 else:
-                    fixed.add(known[-1] if known else sources[0 if "equinox/nn" in callers and node.name == "dot_general" else 1])
+                    fixed.add(
+                        known[-1]
+                        if known
+                        else sources[0 if "equinox/nn" in callers and node.name == "dot_general" else 1]
+                    )
         return {slot for slot in fixed if slot.node is None and is_float(slot.aval)}
 
     def _add(self, program: Program, inputs: Sequence[Value], trace: Trace) -> list[Value]:
@@ -89,7 +100,13 @@ class Tracer:
             elif kind in LOSSES:
                 operands.sort(key=lambda value: (not value.learns, not value.weighted, -value.size))
             elif kind in (Kind.CONVOLUTION, Kind.NORM, Kind.BATCH_NORM, Kind.DROPOUT):
-                operands.sort(key=lambda value: (origin(value).parameter is not None, not value.is_float, kind is not Kind.CONVOLUTION and -len(value.shape)))
+                operands.sort(
+                    key=lambda value: (
+                        origin(value).parameter is not None,
+                        not value.is_float,
+                        kind is not Kind.CONVOLUTION and -len(value.shape),
+                    )
+                )
             elif kind is Kind.INDEX:
                 operands.sort(key=lambda value: not value.is_float)
                 table = origin(operands[0], frozenset(_RELAYS))
@@ -110,13 +127,26 @@ class Tracer:
         any_learns = any(value.learns for value in operands)
         inner = []
         for index, (slot, value) in enumerate(zip(body.inputs, operands)):
-            op = Op(Kind.OTHER if index in carries else Kind.INDEX, "scan", (value,), group.stack[0] if group.stack else None)
-            inner.append(op.add_output(triple(slot.aval), value.learns or (index in carries and any_learns and is_float(slot.aval))))
+            op = Op(
+                Kind.OTHER if index in carries else Kind.INDEX,
+                "scan",
+                (value,),
+                group.stack[0] if group.stack else None,
+            )
+            inner.append(
+                op.add_output(
+                    triple(slot.aval), value.learns or (index in carries and any_learns and is_float(slot.aval))
+                )
+            )
             inner[-1].constant = not inner[-1].weighted  # the scan itself stands for the model's input
             trace.ops.append(op)
         results = self._add(body, inner, trace)
         sequence = [value for value in operands[carries.stop :] if value.is_float and not origin(value).parameter]
-        return (Kind.RECURRENT, [max(sequence, key=lambda value: value.size), *results]) if sequence and any_learns else (Kind.OTHER, results)
+        return (
+            (Kind.RECURRENT, [max(sequence, key=lambda value: value.size), *results])
+            if sequence and any_learns
+            else (Kind.OTHER, results)
+        )
 
 
 def _source(slot: Slot) -> Slot:

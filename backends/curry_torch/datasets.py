@@ -37,7 +37,9 @@ def read_pipeline(pipeline: Any) -> Iterator[Any] | None:
     dataset = pipeline.dataset if isinstance(pipeline, data.DataLoader) else pipeline
     if isinstance(dataset, data.IterableDataset):
         if isinstance(dataset, Iterator) or any(isinstance(value, Iterator) for value in vars(dataset).values()):
-            raise Skip("the dataset is a one-shot stream, and reading it would use it up; pass a function that makes one")
+            raise Skip(
+                "the dataset is a one-shot stream, and reading it would use it up; pass a function that makes one"
+            )
         return iter(copy.copy(dataset))
     dataset, indices = base_and_indices(pipeline)
     if type(dataset) is data.TensorDataset:

@@ -18,7 +18,9 @@ class Escapes:
         self._recent.clear()
 
     def leave(self, op: Op, result: Any) -> Op | None:
-        if not (op.inputs and op.inputs[0].is_float and any(value.learns for value in lineage(op.inputs[0], _DETACHED))):
+        if not (
+            op.inputs and op.inputs[0].is_float and any(value.learns for value in lineage(op.inputs[0], _DETACHED))
+        ):
             return None
         op.kind = Kind.CUT
         number = result if isinstance(result, float) else None

@@ -43,7 +43,9 @@ def saved(node: Any, name: str) -> torch.Tensor | None:
     if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", True) is not None:
         return None
     tensor = getattr(node, f"_saved_{name}")
-    return tensor.detach() if type(tensor) is torch.Tensor and tensor.layout is torch.strided and tensor.numel() else None
+    return (
+        tensor.detach() if type(tensor) is torch.Tensor and tensor.layout is torch.strided and tensor.numel() else None
+    )
 
 
 def nodes_of(loss: torch.Tensor) -> dict[Any, list[Any]]:

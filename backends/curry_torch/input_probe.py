@@ -56,14 +56,22 @@ class InputProbe:
             return None
         model, args, kwargs = self._call
         named = inspect.signature(model.forward).bind(*args, **kwargs).arguments
-        found = [(name, t) for name, t in leaves(named) if torch.is_tensor(t) and t.ndim and is_content(name.rpartition(".")[2])]
+        found = [
+            (name, t)
+            for name, t in leaves(named)
+            if torch.is_tensor(t) and t.ndim and is_content(name.rpartition(".")[2])
+        ]
         inputs = {name: t for name, t in found if len(t) == len(found[0][1]) >= 8}
         if len(inputs) < 2:
             return None
         heads = [(graph.kind_of(node), graph.saved(node, "target")) for node in nodes if graph.kind_of(node) in _LOSSES]
 
         def loss_with(shuffled: torch.Tensor | None) -> torch.Tensor | None:
-            own = map_leaves(lambda t: t.detach().roll(len(t) // 2, 0) if t is shuffled else t.detach().clone(), (args, kwargs), torch.is_tensor)
+            own = map_leaves(
+                lambda t: t.detach().roll(len(t) // 2, 0) if t is shuffled else t.detach().clone(),
+                (args, kwargs),
+                torch.is_tensor,
+            )
             # A fresh guard each time gives every trial the same dropout masks.
             with untouched(model, []) as before_write, torch.no_grad(), _Guard(before_write):
                 return _loss_of(tensors_in([model.forward(*own[0], **own[1])]), heads)

@@ -36,7 +36,9 @@ class LoaderWatch:
     def __init__(self, observation: Observation, tracer: Tracer) -> None:
         self.observation, self.tracer = observation, tracer
         self.loaders: dict[int, tuple[data.DataLoader, Loader]] = {}
-        self.epochs: weakref.WeakKeyDictionary[Any, tuple[data.DataLoader, Loader, Epoch, list[bytes]]] = weakref.WeakKeyDictionary()
+        self.epochs: weakref.WeakKeyDictionary[Any, tuple[data.DataLoader, Loader, Epoch, list[bytes]]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def install(self, patches: Patches) -> None:
         iterator = data.dataloader._BaseDataLoaderIter
@@ -126,7 +128,11 @@ class LoaderWatch:
         fetcher._curry_fetches.append(index)
         before = _random_states(fetcher.dataset)
         batch = original(fetcher, index)
-        moved = {name: before.get(name, b"") + state for name, state in _random_states(fetcher.dataset).items() if state != before.get(name)}
+        moved = {
+            name: before.get(name, b"") + state
+            for name, state in _random_states(fetcher.dataset).items()
+            if state != before.get(name)
+        }
         name = f"worker-{os.getppid()}-{getattr(self, '_starting', 0)}-{worker.id}"
         (self.observation.folder / name).write_bytes(pickle.dumps(moved))
         return batch
@@ -169,14 +175,27 @@ class LoaderWatch:
 
 def _is_named_held_out(at: Location | None) -> bool:
     for node in reversed(enclosing(at) if at else []):
-        name = node.name if isinstance(node, ast.FunctionDef) else ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else ""
+        name = (
+            node.name
+            if isinstance(node, ast.FunctionDef)
+            else ast.unparse(node.targets[0])
+            if isinstance(node, ast.Assign)
+            else ""
+        )
         if name:
-            return bool(re.match(f"(.*[._])?({'|'.join(HELD_OUT_WORDS)})(_|load|$)", name.lower())) and "train" not in name.lower()
+            return (
+                bool(re.match(f"(.*[._])?({'|'.join(HELD_OUT_WORDS)})(_|load|$)", name.lower()))
+                and "train" not in name.lower()
+            )
     return False
 
 
 def _random_states(dataset: Any) -> dict[str, bytes]:
-    states = {"numpy.random": np.random.get_state(), "random": random.getstate(), "torch": to_numpy(torch.get_rng_state())}
+    states = {
+        "numpy.random": np.random.get_state(),
+        "random": random.getstate(),
+        "torch": to_numpy(torch.get_rng_state()),
+    }
     for name, generator in generators_in([dataset]):
         state = generator.get_state() if isinstance(generator, torch.Generator) else generator
         states[f"the generator `{name}`"] = to_numpy(state) if torch.is_tensor(state) else state

@@ -35,8 +35,16 @@ class LoopWatch:
 
     def install(self, patches: Patches) -> None:
         patches.after(torch.optim.Optimizer, "__init__", lambda optimizer, *_, **__: self._facts_of(optimizer))
-        patches.around(torch.optim.Optimizer, "zero_grad", lambda call, owner, *a, **k: self._zero(held_by(owner), call, owner, *a, **k))
-        patches.around(torch.nn.Module, "zero_grad", lambda call, owner, *a, **k: self._zero(owner.parameters(), call, owner, *a, **k))
+        patches.around(
+            torch.optim.Optimizer,
+            "zero_grad",
+            lambda call, owner, *a, **k: self._zero(held_by(owner), call, owner, *a, **k),
+        )
+        patches.around(
+            torch.nn.Module,
+            "zero_grad",
+            lambda call, owner, *a, **k: self._zero(owner.parameters(), call, owner, *a, **k),
+        )
         for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
             for name in ("clip_grad_norm_", "clip_grad_value_"):
                 patches.around(owner, name, self._clip)
@@ -79,7 +87,9 @@ class LoopWatch:
             before = {p: (id(t.grad), t.grad._version) for t, p in pairs if t.grad is not None}
         result = run()
         with self.tracer.aside("loop"):
-            reached = [(t, p) for t, p in pairs if t.grad is not None and before.get(p) != (id(t.grad), t.grad._version)]
+            reached = [
+                (t, p) for t, p in pairs if t.grad is not None and before.get(p) != (id(t.grad), t.grad._version)
+            ]
             for tensor, parameter in reached:
                 parameter.has_gradient = True
                 parameter.nonzero_gradient = parameter.nonzero_gradient or is_nonzero(tensor.grad)
@@ -157,7 +167,13 @@ class LoopWatch:
                 how = "it no longer requires a gradient, but the optimizer still applies its old one, with momentum or decay"
                 self._watched.append((tensor, fingerprint(tensor), how))
             elif some_left and parameter in self._zeroed and not is_nonzero(tensor.grad):
-                self._watched.append((tensor, fingerprint(tensor), "its gradient is set to zero, but weight decay or momentum still moves it"))
+                self._watched.append(
+                    (
+                        tensor,
+                        fingerprint(tensor),
+                        "its gradient is set to zero, but weight decay or momentum still moves it",
+                    )
+                )
 
     def _before_forward(self) -> None:
         if not self._stepping:
@@ -200,7 +216,14 @@ class LoopWatch:
         parameter.moved = True
         if not self._stepped_by_hand and self.observation.backwards:
             self._stepped_by_hand = True
-            self._step_event([t for t, p in self.tracer.parameters.values() if p.has_gradient and not any(o.steps for o in p.optimizers)], op.at)
+            self._step_event(
+                [
+                    t
+                    for t, p in self.tracer.parameters.values()
+                    if p.has_gradient and not any(o.steps for o in p.optimizers)
+                ],
+                op.at,
+            )
             for listener in self.before_step:
                 listener(None)
             self.observation.saw_step()

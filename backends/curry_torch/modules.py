@@ -57,7 +57,10 @@ class ModuleStack:
 
     def has_weights(self, module: nn.Module) -> bool:
         if id(module) not in self.roots and any(m._parameters or unlisted(m) for m in module.modules()):
-            if all(p is None for m in module.modules() for p in m._parameters.values()) and _author(type(module)) == "torch":
+            if (
+                all(p is None for m in module.modules() for p in m._parameters.values())
+                and _author(type(module)) == "torch"
+            ):
                 return False
             self.roots[id(module)] = module
             for name, child in unwrapped(module).named_modules():
@@ -91,7 +94,9 @@ def unlisted(module: nn.Module) -> list[tuple[str, Any]]:
         many = isinstance(value, list | tuple | dict)
         items = (value.items() if isinstance(value, dict) else enumerate(value[:256])) if many else [(None, value)]
         for key, item in items:
-            if (many and isinstance(item, nn.Module)) or (isinstance(item, torch.Tensor) and item.requires_grad and item.is_leaf):
+            if (many and isinstance(item, nn.Module)) or (
+                isinstance(item, torch.Tensor) and item.requires_grad and item.is_leaf
+            ):
                 found.append((name if key is None else f"{name}.{key}", item))
     return found
 
@@ -104,10 +109,14 @@ def top_modules(roots: Iterable[nn.Module], known: Iterable[nn.Module]) -> list[
     return [m for key, m in candidates.items() if key not in held and any(id(child) in ran for child in m.modules())]
 
 
-def describe_parameters(tops: list[nn.Module], stack: ModuleStack, parameter_of: Callable[[torch.Tensor], Parameter]) -> None:
+def describe_parameters(
+    tops: list[nn.Module], stack: ModuleStack, parameter_of: Callable[[torch.Tensor], Parameter]
+) -> None:
     for index, top in enumerate(tops):
         label = f"{type(top).__name__}#{index}"
-        for name, owner, tensor, chain in _walk(top, type(top).__name__ if len(tops) > 1 or not top._modules else "", ()):
+        for name, owner, tensor, chain in _walk(
+            top, type(top).__name__ if len(tops) > 1 or not top._modules else "", ()
+        ):
             parameter = parameter_of(tensor)
             if parameter.in_model:
                 continue
@@ -117,7 +126,11 @@ def describe_parameters(tops: list[nn.Module], stack: ModuleStack, parameter_of:
             parameter.in_collection = any(isinstance(module, nn.ModuleList | nn.ModuleDict) for module in chain)
     for index, top in enumerate(tops):
         loose = [(f"{path}.{name}".strip("."), item) for path, m in top.named_modules() for name, item in unlisted(m)]
-        loose += [(type(m).__name__, m) for m, parent in stack.strays.values() if _author(type(m)) == "torch" and made_at(m) and _is_made_in_forward(m, parent)]
+        loose += [
+            (type(m).__name__, m)
+            for m, parent in stack.strays.values()
+            if _author(type(m)) == "torch" and made_at(m) and _is_made_in_forward(m, parent)
+        ]
         for name, item in loose:
             for own, tensor in item.named_parameters(name) if isinstance(item, nn.Module) else [(name, item)]:
                 if not (parameter := parameter_of(tensor)).in_model:
@@ -145,9 +158,24 @@ def wrong_modes(model: nn.Module) -> list[tuple[str, str, Location | None]]:
         for name, item in unlisted(owner):
             if isinstance(item, nn.Module):
                 modal = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
-                layers |= {id(m): (n, m) for n, m in item.named_modules(prefix=f"{path}.{name}") if isinstance(m, modal) and id(m) not in layers}
-    overrides = [type(m).train for _, m in layers.values() if type(m).train is not nn.Module.train and hasattr(type(m).train, "__code__")]
-    at = next((Location(f.__code__.co_filename, f.__code__.co_firstlineno) for f in overrides if is_user_file(f.__code__.co_filename)), None)
+                layers |= {
+                    id(m): (n, m)
+                    for n, m in item.named_modules(prefix=f"{path}.{name}")
+                    if isinstance(m, modal) and id(m) not in layers
+                }
+    overrides = [
+        type(m).train
+        for _, m in layers.values()
+        if type(m).train is not nn.Module.train and hasattr(type(m).train, "__code__")
+    ]
+    at = next(
+        (
+            Location(f.__code__.co_filename, f.__code__.co_firstlineno)
+            for f in overrides
+            if is_user_file(f.__code__.co_filename)
+        ),
+        None,
+    )
     model.eval()
     model.train()
     frozen = not any(p.requires_grad for p in model.parameters())

@@ -59,7 +59,7 @@ class Observer:
         patches.enter_context(self.tracer.running())
 
     def _note_mode(self, module: torch.nn.Module, mode: bool = True) -> None:
-        if not mode and id(module) in self.tracer.modules.roots or not self.tracer.modules.roots:
+        if (not mode and id(module) in self.tracer.modules.roots) or not self.tracer.modules.roots:
             self._mode_set_at = None if mode else user_line()
 
     def _note_loading(self, *_: Any, **__: Any) -> None:
@@ -110,7 +110,9 @@ class Observer:
         self._kept_ops += len(run.ops)
         for call in calls:
             if call.module is not None and call.learns and call not in apart and id(call.module) not in self._examples:
-                self._examples[id(call.module)] = Call(call.module, map_leaves(torch.Tensor.detach, call.arguments, torch.is_tensor))
+                self._examples[id(call.module)] = Call(
+                    call.module, map_leaves(torch.Tensor.detach, call.arguments, torch.is_tensor)
+                )
         return run
 
     def _add_evaluations(self, apart: list[Call], calls: list[Call]) -> None:
@@ -123,7 +125,7 @@ class Observer:
 
     def _find_crash(self, error: BaseException | None) -> Crash | None:
         crash = self.tracer.failure
-        if crash is None or self.tracer.calls[-1].ops and self.tracer.calls[-1].ops[-1].order > crash.op.order + 50:
+        if crash is None or (self.tracer.calls[-1].ops and self.tracer.calls[-1].ops[-1].order > crash.op.order + 50):
             return None
         self.tracer.muted = True
         self._name_parameters()
@@ -149,7 +151,9 @@ class Observer:
         facts.parameters += [parameter for _, parameter in self.tracer.parameters.values()]
         facts.optimizers += [optimizer for _, optimizer in self.loop.optimizers.values()]
         facts.loaded |= any(map(looks_loaded, tops))
-        facts.kept_losses = sum((loss := reference()) is not None and loss.grad_fn is not None for reference in self._losses)
+        facts.kept_losses = sum(
+            (loss := reference()) is not None and loss.grad_fn is not None for reference in self._losses
+        )
         for watcher in (self.loaders, self.schedules, self.replicas):
             watcher.collect()
         with facts.measuring("modes"):

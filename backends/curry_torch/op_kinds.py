@@ -46,7 +46,14 @@ _NAMES = {
     Kind.PERMUTATION: "randperm",
 }
 KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-_ALIASES = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub", "rsub": "sub"}
+_ALIASES = {
+    "truediv": "div",
+    "true_divide": "div",
+    "divide": "div",
+    "multiply": "mul",
+    "subtract": "sub",
+    "rsub": "sub",
+}
 _OPERATORS = ("add", "sub", "mul", "truediv", "div", "matmul", "pow")
 
 ESCAPES = frozenset({"item", "tolist", "numpy", "array", "to_float"})

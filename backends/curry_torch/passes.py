@@ -16,10 +16,14 @@ from curry_torch.tracer import Call, Tracer
 
 
 def _reader(calls: list[Call]) -> Callable:
-    return {value: tensor for call in calls for value, tensor in call.held.items() if tensor.layout is torch.strided}.get
+    return {
+        value: tensor for call in calls for value, tensor in call.held.items() if tensor.layout is torch.strided
+    }.get
 
 
-def training_pass(tracer: Tracer, calls: list[Call], loss: torch.Tensor, at: Location | None) -> tuple[Pass, list[Call]]:
+def training_pass(
+    tracer: Tracer, calls: list[Call], loss: torch.Tensor, at: Location | None
+) -> tuple[Pass, list[Call]]:
     """The pass that ends in this loss, and the calls that the loss doesn't use."""
     value = tracer.value_of(loss)
     needed = set(Pass([op for call in calls for op in call.ops], value).needed)

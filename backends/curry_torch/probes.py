@@ -77,7 +77,9 @@ def probe(setup: Setup, facts: Facts) -> None:
 def _dangling(optimizers: list[Any]) -> list[torch.Tensor]:
     tensors = [tensor for optimizer in optimizers for tensor in held_by(optimizer) if tensor.requires_grad]
     for tensor in tensors:
-        tensor.grad = torch.empty_like(tensor).fill_(1) if tensor.numel() < 1 << 16 else tensor.new_ones(()).expand_as(tensor)
+        tensor.grad = (
+            torch.empty_like(tensor).fill_(1) if tensor.numel() < 1 << 16 else tensor.new_ones(()).expand_as(tensor)
+        )
     try:
         for optimizer in optimizers * 2:
             optimizer.zero_grad(set_to_none=True)
@@ -152,7 +154,9 @@ def _evaluate(setup: Setup, model: nn.Module, tracer: Tracer) -> None:
     for batch, size in trials if setup.objective is None else trials[:1]:
         try:
             with torch.no_grad(), setup.enforcing(), tracer.running():
-                output = setup.loss(model, _own_copy(batch)) if setup.objective else setup.forward(model, _own_copy(batch))
+                output = (
+                    setup.loss(model, _own_copy(batch)) if setup.objective else setup.forward(model, _own_copy(batch))
+                )
         except Exception as error:
             places = [Location(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
             at = next((place for place in reversed(places) if is_user_file(place.file)), None)
@@ -168,7 +172,9 @@ def _evaluate(setup: Setup, model: nn.Module, tracer: Tracer) -> None:
 
 
 def _dropout_left_on(model: nn.Module) -> list[str]:
-    return [name for name, m in model.named_modules() if isinstance(m, nn.modules.dropout._DropoutNd) and m.training and m.p]
+    return [
+        name for name, m in model.named_modules() if isinstance(m, nn.modules.dropout._DropoutNd) and m.training and m.p
+    ]
 
 
 def overfit(setup: Setup, steps: int) -> list[float]:

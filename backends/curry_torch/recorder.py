@@ -61,7 +61,9 @@ class Recorder:
         patches.after(torch.optim.Optimizer, "__init__", lambda *_, **__: setattr(self, "_has_optimizer", True))
         patches.after(torch.amp.GradScaler, "scale", self._note_scaling)
         if not self.names.models:
-            patches.after(torch.nn.Module, "__init__", lambda module, *_, **__: _is_compiling() or note_creation(module))
+            patches.after(
+                torch.nn.Module, "__init__", lambda module, *_, **__: _is_compiling() or note_creation(module)
+            )
         patches.callback(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
         patches.callback(optimizers.register_optimizer_step_post_hook(self._after_step).remove)
         return patches
@@ -155,7 +157,9 @@ class Recorder:
         sentinel = gradient if gradient is not None else loss if loss is not None else torch.zeros(())
         loss = loss if loss is not None else torch.zeros_like(sentinel)
         if skipped is not None:
-            loss, sentinel = (torch.where(skipped.sum() > 0, value.nan_to_num(0, 0, 0), value) for value in (loss, sentinel))
+            loss, sentinel = (
+                torch.where(skipped.sum() > 0, value.nan_to_num(0, 0, 0), value) for value in (loss, sentinel)
+            )
         self._losses.append(loss)
         self._sentinels.append(sentinel)
         self._skipped = 0
@@ -186,7 +190,11 @@ class Recorder:
 
     def _arm_probe(self) -> None:
         dynamo = sys.modules.get("torch._dynamo")
-        if (dynamo and dynamo.utils.counters.get("frames")) or (dynamo and dynamo.utils.counters.get("stats")) or self.run.rank is not None:
+        if (
+            (dynamo and dynamo.utils.counters.get("frames"))
+            or (dynamo and dynamo.utils.counters.get("stats"))
+            or self.run.rank is not None
+        ):
             self._probes_inputs = False
             self.run.cannot_see("inputs", "a compiled or distributed model is not run again")
         elif self._probe is None:
@@ -198,7 +206,9 @@ class Recorder:
             return
         device = self._losses[0].device
         for name, values in (("losses", self._losses), ("sentinels", self._sentinels)):
-            packet.entries[name, None] = torch.stack([v if v.device == device and type(v) is torch.Tensor else local(v).to(device) for v in values])
+            packet.entries[name, None] = torch.stack(
+                [v if v.device == device and type(v) is torch.Tensor else local(v).to(device) for v in values]
+            )
         vector, unpack = packet.pack(lambda parts: torch.cat([part.reshape(-1).to(device) for part in parts]))
         found = unpack(vector.float().numpy(force=True))  # the one transfer
         self._losses, self._sentinels = [], []

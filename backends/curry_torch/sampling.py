@@ -35,18 +35,33 @@ class Names:
     def _search(self) -> None:
         self._searches += 1
         if not self._given:
-            modules = [item for item in gc.get_objects() if issubclass(type(item), torch.nn.Module) and "_modules" in vars(item)]
+            modules = [
+                item
+                for item in gc.get_objects()
+                if issubclass(type(item), torch.nn.Module) and "_modules" in vars(item)
+            ]
             inner = {id(child) for module in modules for child in module._modules.values()}
             tops = (unwrapped(module) for module in modules if id(module) not in inner)
-            self.models = list({id(top): top for top in tops if any(p.requires_grad for p in top.parameters())}.values())
+            self.models = list(
+                {id(top): top for top in tops if any(p.requires_grad for p in top.parameters())}.values()
+            )
         for number, model in enumerate(self.models):
-            label = type(model).__name__ + (str(number) if sum(type(other) is type(model) for other in self.models) > 1 else "")
+            label = type(model).__name__ + (
+                str(number) if sum(type(other) is type(model) for other in self.models) > 1 else ""
+            )
             for path, module in model.named_modules(prefix=label if len(self.models) > 1 else ""):
                 for own, weight in module.named_parameters(recurse=False):
-                    if id(weight) not in self._places and not torch.nn.parameter.is_lazy(weight) and weight.ndim > 1 and weight.requires_grad:
+                    if (
+                        id(weight) not in self._places
+                        and not torch.nn.parameter.is_lazy(weight)
+                        and weight.ndim > 1
+                        and weight.requires_grad
+                    ):
                         name = (path or label) if own == "weight" else f"{path}.{own}".strip(".")
                         sharded = any(placement.is_shard() for placement in getattr(weight, "placements", ()))
-                        place = self.run.layer(name, lambda m=module, n=name: made_at(m) or definition_of(n), model=label, sharded=sharded)  # type: ignore[misc]
+                        place = self.run.layer(
+                            name, lambda m=module, n=name: made_at(m) or definition_of(n), model=label, sharded=sharded
+                        )  # type: ignore[misc]
                         self._places[id(weight)] = weight, place
 
 
@@ -59,7 +74,9 @@ def _channels_last(tensor: torch.Tensor, use: graph.Use) -> torch.Tensor:
 
 def _squares(tensors: list[torch.Tensor]) -> torch.Tensor:
     norms = torch._foreach_norm(tensors, 2, dtype=torch.float64 if tensors[0].dtype is torch.float64 else torch.float32)
-    return torch.stack([norm if norm.device == norms[0].device else norm.to(norms[0].device) for norm in norms]).square()
+    return torch.stack(
+        [norm if norm.device == norms[0].device else norm.to(norms[0].device) for norm in norms]
+    ).square()
 
 
 class Sampling:
@@ -96,14 +113,18 @@ class Sampling:
         layer, output = self.run.layers[place], None
         if use.activation and (output := graph.saved(*use.activation[1:])) is not None:
             layer.activation, output = use.activation[0], _channels_last(output, use)
-            self.packet.add(place, statistics.activation_statistics(layer.activation, rows_of(output).float(), self.deep))
+            self.packet.add(
+                place, statistics.activation_statistics(layer.activation, rows_of(output).float(), self.deep)
+            )
             if self.deep:
                 use.activation[1].register_prehook(lambda gradients: self._read_gradient(use, place, gradients[0]))
         if self.deep and (groups := self.run.config.groups.get(layer.name)):
             if output is None and given is not None and given.ndim == 2 and given.shape[1] == use.weight.shape[1]:
                 output = rows_of(given, None).float() @ use.weight.float().T
             if output is not None:
-                self.packet.add("similarity", statistics.group_statistics(layer.name, rows_of(output, None).float(), groups))
+                self.packet.add(
+                    "similarity", statistics.group_statistics(layer.name, rows_of(output, None).float(), groups)
+                )
 
     def _read_gradient(self, use: graph.Use, place: int, gradient: torch.Tensor | None) -> None:
         with self.run.guarded():
@@ -123,7 +144,9 @@ class Sampling:
     def read_gradients(self, scale: torch.Tensor | None) -> None:
         if gradients := {place: local(t.grad) for place, t in self._weights.items() if t.grad is not None}:
             squares = _squares(list(gradients.values()))
-            self.packet.entries["gradient_sq", tuple(gradients)] = squares if scale is None else squares / scale.square()
+            self.packet.entries["gradient_sq", tuple(gradients)] = (
+                squares if scale is None else squares / scale.square()
+            )
 
     def after_update(self) -> None:
         if self._weights:

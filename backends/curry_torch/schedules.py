@@ -50,7 +50,14 @@ class ScheduleWatch:
 
     def collect(self) -> None:
         self._inside = True
-        epoch = max((round((loader.batches or 0) * loader.steps_per_batch) for loader in self.facts.loaders if loader.epochs > 1), default=0)
+        epoch = max(
+            (
+                round((loader.batches or 0) * loader.steps_per_batch)
+                for loader in self.facts.loaders
+                if loader.epochs > 1
+            ),
+            default=0,
+        )
         for key, schedule in self._schedules.items():
             schedule.at = schedule.at or next(search(r"""\[["']lr["']\]\s*\*?="""), None)
             self.facts.schedules.append(schedule)
@@ -61,6 +68,8 @@ class ScheduleWatch:
             scheduler, made = stepped[-1], self._made_at.get(id(stepped[-1]))
             if isinstance(scheduler, _IN_EPOCHS) or words([made] if made else []) & {"epoch", "epochs"}:
                 with warnings.catch_warnings(action="ignore"), self.facts.measuring():
-                    while len(schedule.rates) < min(2 * epoch, MAX_STEPS, getattr(scheduler, "total_steps", MAX_STEPS) - 2):
+                    while len(schedule.rates) < min(
+                        2 * epoch, MAX_STEPS, getattr(scheduler, "total_steps", MAX_STEPS) - 2
+                    ):
                         scheduler.step()
                         schedule.rates.append(_rate(scheduler.optimizer))

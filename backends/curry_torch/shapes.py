@@ -60,7 +60,11 @@ class _StandIn(TorchFunctionMode):
             return func(*args, **kwargs or {})
 
         def moved(value: Any) -> Any:
-            return torch.device("meta") if isinstance(value, str | torch.device) and str(value).startswith(("cuda", "mps", "xpu")) else value
+            return (
+                torch.device("meta")
+                if isinstance(value, str | torch.device) and str(value).startswith(("cuda", "mps", "xpu"))
+                else value
+            )
 
         return func(*map(moved, args), **{key: moved(value) for key, value in (kwargs or {}).items()})
 
@@ -99,13 +103,21 @@ def trace_shapes(build_model: Callable[[], Any], cases: list[dict[Any, Triple]])
 
 
 def _try(model: torch.nn.Module, case: dict[Any, Triple], device: Any, surveyed: Surveyed) -> Any:
-    given = {key: torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=spec.device or device) for key, spec in case.items()}
-    args, kwargs = [t for key, t in given.items() if isinstance(key, int)], {k: t for k, t in given.items() if isinstance(k, str)}
+    given = {
+        key: torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=spec.device or device)
+        for key, spec in case.items()
+    }
+    args, kwargs = (
+        [t for key, t in given.items() if isinstance(key, int)],
+        {k: t for k, t in given.items() if isinstance(k, str)},
+    )
     try:
         with surveyed.tracer.running():
             return list(map(triple, tensors_in([model(*args, **kwargs)])))
     except Exception as error:
-        if type(error).__name__.startswith(("DataDependent", "DynamicOutputShape", "GuardOnDataDependent", "UnsupportedOperator")):
+        if type(error).__name__.startswith(
+            ("DataDependent", "DynamicOutputShape", "GuardOnDataDependent", "UnsupportedOperator")
+        ):
             return Skip(f"the model needs real values ({error}); try it inside `with curry.survey():`")
         crashes = surveyed.crashes(error)
         for op in (op for crash in crashes for op in (crash.op, *upstream(crash.op.inputs))):

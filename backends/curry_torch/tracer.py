@@ -49,7 +49,11 @@ def tensors_in(nest: Any) -> list[torch.Tensor]:
     for item in nest.values() if isinstance(nest, dict) else nest:
         if isinstance(item, torch.Tensor):
             found.append(item)
-        elif isinstance(item, list | tuple | dict) and item and (isinstance(item, dict) or not isinstance(item[-1], float)):
+        elif (
+            isinstance(item, list | tuple | dict)
+            and item
+            and (isinstance(item, dict) or not isinstance(item[-1], float))
+        ):
             found += tensors_in(item)
     return found
 
@@ -123,7 +127,12 @@ class Tracer(TorchFunctionMode):
                 value = self.bind(tensor, Value(facts, None, parameter, True, learns))
         elif value is None:
             value = self.bind(tensor, Value(triple(tensor), None, None, learns, learns))
-        elif learns and not value.learns and not _is_leaf(tensor) and not (value.producer and value.producer.kind is Kind.CUT):
+        elif (
+            learns
+            and not value.learns
+            and not _is_leaf(tensor)
+            and not (value.producer and value.producer.kind is Kind.CUT)
+        ):
             value.weighted = value.learns = True  # a custom autograd function attached it after it was computed
         return value
 
@@ -142,13 +151,22 @@ class Tracer(TorchFunctionMode):
         call = None
         with self.facts.measuring("trace"):
             if not self.modules.depth and self.modules.has_weights(module):
-                call = self._begin_call(Call(module, (args, kwargs) if self.holds else ((), {}), training=module.training))
+                call = self._begin_call(
+                    Call(module, (args, kwargs) if self.holds else ((), {}), training=module.training)
+                )
         self.modules.push(module)
         try:
             output = original(module, *args, **kwargs)
         except Exception as error:
-            if (self.failure is None or self.failure.error is not error) and type(module).__module__.startswith("torch.nn"):
-                self._fail(error, Function(type(module).__name__, Kind.RECURRENT, False, False), args + tuple(module.parameters())[:1], {})
+            if (self.failure is None or self.failure.error is not error) and type(module).__module__.startswith(
+                "torch.nn"
+            ):
+                self._fail(
+                    error,
+                    Function(type(module).__name__, Kind.RECURRENT, False, False),
+                    args + tuple(module.parameters())[:1],
+                    {},
+                )
                 if self.failure and hasattr(module, "input_size"):
                     self.failure.op.attrs["takes"] = (-1, module.input_size)
             raise
@@ -189,7 +207,11 @@ class Tracer(TorchFunctionMode):
         except Exception as error:
             self._fail(error, function, args, kwargs)
             raise
-        if function.matters_without_result or isinstance(result, torch.Tensor) or (isinstance(result, tuple | list) and type(result) is not torch.Size):
+        if (
+            function.matters_without_result
+            or isinstance(result, torch.Tensor)
+            or (isinstance(result, tuple | list) and type(result) is not torch.Size)
+        ):
             self.muted = True
             try:
                 self._record(function, func, args, kwargs, result)
@@ -203,21 +225,33 @@ class Tracer(TorchFunctionMode):
         with self.mute():
             outputs = tensors_in(args[:1] or [kwargs.get("tensors", kwargs.get("outputs"))])
             inputs = tensors_in(args[1:2] or [kwargs.get("inputs")])
-            if not outputs or (function.name != "backward" and not any(id(t) in self.parameters for t in inputs[:1] if t.ndim)):
+            if not outputs or (
+                function.name != "backward" and not any(id(t) in self.parameters for t in inputs[:1] if t.ndim)
+            ):
                 return func(*args, **kwargs)
             try:
                 result = self.on_backward(lambda: func(*args, **kwargs), outputs[0])
             except RuntimeError as error:
                 # Some losses accept a wrong shape, and leave it to their backward pass to notice.
-                losses = [op for op in upstream([self.value_of(outputs[0])], lambda op: op.kind not in LAYERS) if op.kind in LOSSES]
+                losses = [
+                    op
+                    for op in upstream([self.value_of(outputs[0])], lambda op: op.kind not in LAYERS)
+                    if op.kind in LOSSES
+                ]
                 if losses and re.search("size|shape|dtype|device", str(error)):
                     self.failure = Crash(error, losses[-1], [op for call in self.calls for op in call.ops])
                 raise
             for weight, gradient in zip(inputs, result or ()):
                 if gradient is not None and id(weight) in self.parameters:
                     parameter = self.parameter_of(weight)
-                    parameter.has_gradient, parameter.nonzero_gradient = True, parameter.nonzero_gradient or bool(gradient.any())
-                    self.bind(gradient, Op(Kind.OTHER, "grad", (), None, attrs={"gradient": True}).add_output(triple(gradient), False))
+                    parameter.has_gradient, parameter.nonzero_gradient = (
+                        True,
+                        parameter.nonzero_gradient or bool(gradient.any()),
+                    )
+                    self.bind(
+                        gradient,
+                        Op(Kind.OTHER, "grad", (), None, attrs={"gradient": True}).add_output(triple(gradient), False),
+                    )
             return result
 
     def _fail(self, error: Exception, function: Function, args: tuple, kwargs: dict) -> None:
@@ -232,11 +266,19 @@ class Tracer(TorchFunctionMode):
             operands = operands[:1]
         inputs = tuple(map(self.value_of, operands))
         attrs = op_kinds.attributes(function, args, kwargs) if kind in op_kinds.WITH_ATTRIBUTES else {}
-        if kind is Kind.INDEX and len(inputs) == 2 and inputs[0].parameter and inputs[1].is_data and "int" in inputs[1].triple.dtype:
+        if (
+            kind is Kind.INDEX
+            and len(inputs) == 2
+            and inputs[0].parameter
+            and inputs[1].is_data
+            and "int" in inputs[1].triple.dtype
+        ):
             kind = Kind.EMBEDDING
         elif kind is Kind.DROPOUT and not op_kinds.argument(args, kwargs, 1, "p"):
             kind = Kind.COPY
-        elif function.name in ("cuda", "cpu") or (function.name == "to" and any(isinstance(a, str | torch.device) for a in (*args, *kwargs.values()))):
+        elif function.name in ("cuda", "cpu") or (
+            function.name == "to" and any(isinstance(a, str | torch.device) for a in (*args, *kwargs.values()))
+        ):
             attrs["moves"] = True
         name, extra = self.modules.top
         return Op(kind, function.name, inputs, user_line(), (), name, attrs | extra if extra else attrs)
@@ -266,13 +308,22 @@ class Tracer(TorchFunctionMode):
         self._idle = 0 if weighted else self._idle + 1
         if weighted and not torch.is_grad_enabled() and op.kind is not Kind.CUT:
             op.attrs["no_grad"] = self._no_grad_at or op.at
-        if op.kind in LAYERS and weighted and not self.modules.depth and any(value.is_data for value in op.inputs[:2]) and self._is_new_forward():
+        if (
+            op.kind in LAYERS
+            and weighted
+            and not self.modules.depth
+            and any(value.is_data for value in op.inputs[:2])
+            and self._is_new_forward()
+        ):
             self._begin_call(Call())
         for tensor in results[:256]:
             if not (isinstance(tensor, torch.nn.Parameter) and any(tensor is operand for operand in operands)):
                 learns = op.kind is not Kind.CUT and tensor.requires_grad and not _is_leaf(tensor)
                 self.bind(tensor, op.add_output(triple(tensor), learns))
-        if op.kind in (Kind.ATTENTION, Kind.RECURRENT) and (active := op_kinds.built_in_dropout(function, args, kwargs)) is not None:
+        if (
+            op.kind in (Kind.ATTENTION, Kind.RECURRENT)
+            and (active := op_kinds.built_in_dropout(function, args, kwargs)) is not None
+        ):
             op.attrs["dropout"] = active
         self._keep(op)
         if self.on_result:
@@ -285,7 +336,9 @@ class Tracer(TorchFunctionMode):
         call = self.calls[-1]
         if len(self.calls) == 1:
             return True
-        return call.module is None and any(op.kind in LOSSES or op.kind is Kind.REDUCE and not op.outputs[0].shape for op in call.ops[-200:])
+        return call.module is None and any(
+            op.kind in LOSSES or (op.kind is Kind.REDUCE and not op.outputs[0].shape) for op in call.ops[-200:]
+        )
 
     def _keep(self, op: Op | None) -> None:
         if op and self._count < MAX_OPS:

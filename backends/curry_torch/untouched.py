@@ -18,11 +18,18 @@ def untouched(model: nn.Module, extra: list[torch.Tensor]) -> Iterator[Callable[
     Weights aren't copied ahead: call the yielded function with any tensor that is about to be written.
     """
     modules = list(model.modules())
-    modules += [m for owner in modules for _, item in unlisted(owner) if isinstance(item, nn.Module) for m in item.modules()]
+    modules += [
+        m for owner in modules for _, item in unlisted(owner) if isinstance(item, nn.Module) for m in item.modules()
+    ]
     weights = list({id(p): p for p in [*(p for m in modules for p in m.parameters(recurse=False)), *extra]}.values())
     plain = [v for m in modules for v in vars(m).values() if isinstance(v, torch.Tensor)]
     owners = {_storage(tensor): tensor for tensor in plain + weights}
-    holders = [value for m in modules for name, value in vars(m).items() if name[0] != "_" and not isinstance(value, int | float)]
+    holders = [
+        value
+        for m in modules
+        for name, value in vars(m).items()
+        if name[0] != "_" and not isinstance(value, int | float)
+    ]
     with keep_random_state(*holders), ExitStack() as undo:
 
         def before_write(tensor: torch.Tensor) -> None:

@@ -46,7 +46,9 @@ class WeightWatch:
         for tensor, parameter in self.tracer.parameters.values():
             parameter.trainable = tensor.requires_grad or parameter.has_gradient
             if parameter in self._first:
-                parameter.moved |= not torch.equal(self._first[parameter], fingerprint(tensor).to(self._first[parameter]))
+                parameter.moved |= not torch.equal(
+                    self._first[parameter], fingerprint(tensor).to(self._first[parameter])
+                )
         for module in (module for top in tops for module in top.modules()):
             for holder in (module, *module.parameters(recurse=False)):
                 for name, value in vars(holder).items():

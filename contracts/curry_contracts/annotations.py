@@ -58,7 +58,9 @@ def contract_of(annotation: Any) -> Contract | None:
         return None
     if kind in (typing.Union, types.UnionType):
         plain = [typing.get_origin(part) or part for part, contract in zip(parts, inner) if contract is None]
-        return AnyOf(tuple(filter(None, inner)), tuple(p if isinstance(p, type) and p is not Any else object for p in plain))
+        return AnyOf(
+            tuple(filter(None, inner)), tuple(p if isinstance(p, type) and p is not Any else object for p in plain)
+        )
     if kind is tuple and parts[-1] is not Ellipsis:
         return Members(tuple(inner))
     if isinstance(kind, type) and issubclass(kind, Sequence | Mapping):

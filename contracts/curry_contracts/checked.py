@@ -124,7 +124,11 @@ def _wrap(function: Callable, signature: Signature) -> Callable:
 
     parameters = list(signature.parameters.values())
     bare = inspect.Signature([p.replace(annotation=p.empty, default=p.empty) for p in parameters])
-    spelled = {inspect.Parameter.VAR_POSITIONAL: "*{0}", inspect.Parameter.VAR_KEYWORD: "**{0}", inspect.Parameter.KEYWORD_ONLY: "{0}={0}"}
+    spelled = {
+        inspect.Parameter.VAR_POSITIONAL: "*{0}",
+        inspect.Parameter.VAR_KEYWORD: "**{0}",
+        inspect.Parameter.KEYWORD_ONLY: "{0}={0}",
+    }
     awaits = inspect.iscoroutinefunction(function)
     call = f"{'await ' * awaits}_curry_function({', '.join(spelled.get(p.kind, '{0}').format(p.name) for p in parameters)})"  # type: ignore[call-overload]
     # With a single array there is no second device to differ from.
@@ -134,10 +138,23 @@ def _wrap(function: Callable, signature: Signature) -> Callable:
         parameters=str(bare)[1:-1],
         arguments="{" + ", ".join(f"{p.name!r}: {p.name}" for p in parameters) + "}",
         call=call,
-        key="".join([*(_key(n, c, devices) for n, c in signature.contracts.items()), *(f"({e}), " for e in signature.expressions)]).replace("type(", "_curry_type("),
+        key="".join(
+            [
+                *(_key(n, c, devices) for n, c in signature.contracts.items()),
+                *(f"({e}), " for e in signature.expressions),
+            ]
+        ).replace("type(", "_curry_type("),
         result_key=_key("_curry_result", signature.result, devices).replace("type(", "_curry_type("),
     )
-    names = {"pin": pin, "signature": signature, "passed": passed, "learn": learn, "function": function, "facts": facts_of, "type": type}
+    names = {
+        "pin": pin,
+        "signature": signature,
+        "passed": passed,
+        "learn": learn,
+        "function": function,
+        "facts": facts_of,
+        "type": type,
+    }
     namespace: dict[str, Any] = {f"_curry_{name}": value for name, value in names.items()}
     exec(compile(source, f"<curry.checked {signature.name}>", "exec"), namespace)
     wrapper = namespace["checked"]

@@ -50,7 +50,10 @@ class Inspection:
         if hypothesis not in ("H1", "H2"):
             raise OutOfOrder("predict H1 (a wrong dimension) or H2 (a wrong device or dtype)")
         self.stage, self.prediction = "predicted", [tag, hypothesis]
-        return [f"Prediction: {tag}, {hypothesis}.", f'Next: add one pin, curry.handoff("{tag}", ...) with what you expect there, and run `curry inspect` again.']
+        return [
+            f"Prediction: {tag}, {hypothesis}.",
+            f'Next: add one pin, curry.handoff("{tag}", ...) with what you expect there, and run `curry inspect` again.',
+        ]
 
     def advance(self, trial: Trial) -> list[str]:
         """Take in a run, and say what it means and what comes next."""
@@ -65,7 +68,9 @@ class Inspection:
             return self._begin(trial)
         written = _count_pins(trial) - self.lines.count("pin")
         if len(pins) > 1 or (pins and written > 1):
-            raise OutOfOrder(f"{max(len(pins), written)} pins are new; one pin a run, or the outcome can't tell which mattered")
+            raise OutOfOrder(
+                f"{max(len(pins), written)} pins are new; one pin a run, or the outcome can't tell which mattered"
+            )
         self.pin = next(iter(pins.values()), None)
         rows = list(trial.crash.survey) if trial.crash else trial.declared
         said = _changes(self.survey, rows)
@@ -77,17 +82,24 @@ class Inspection:
     def _begin(self, trial: Trial) -> list[str]:
         crash = trial.crash
         assert crash
-        vars(self).update(vars(Inspection(self.script, "surveyed", _error_of(crash), str(crash.detail), outcome=self.outcome)))
+        vars(self).update(
+            vars(Inspection(self.script, "surveyed", _error_of(crash), str(crash.detail), outcome=self.outcome))
+        )
         self.crash_line, self.suspect_line = _digest_at(crash.noticed_at or crash.at), _digest_at(crash.at)
         self.survey, self.lines = list(crash.survey), _line_digests(trial)
         self.pins = [row["tag"] for row in trial.declared if row["expects"]]
-        return ["Next: say which handoff is at fault, and how: `curry inspect --predict TAG H1` (a dimension) or H2 (a device or dtype)."]
+        return [
+            "Next: say which handoff is at fault, and how: `curry inspect --predict TAG H1` (a dimension) or H2 (a device or dtype)."
+        ]
 
     def _still_failing(self, trial: Trial, rows: list[dict]) -> list[str]:
         crash = trial.crash
         if crash and self.pin and self.pin["status"] == "diverged":
             self.outcome, self.held = "unchanged", [self.pin["tag"], crash.detail] == self.prediction
-            return [f"Outcome: unchanged. The pin at {self.pin['at']} diverges with {crash.detail}. {self._on_prediction()}", "Next: correct the tensor upstream of the pin, and run again."]
+            return [
+                f"Outcome: unchanged. The pin at {self.pin['at']} diverges with {crash.detail}. {self._on_prediction()}",
+                "Next: correct the tensor upstream of the pin, and run again.",
+            ]
         if crash and _error_of(crash) != self.error:
             self.outcome = "moved"
             return ["Outcome: moved. This is another crash, so a new survey begins.", *self._begin(trial)]
@@ -97,27 +109,50 @@ class Inspection:
         self.held = False
         said = [f"Outcome: unchanged. The pin at {self.pin['at']} matches. {self._on_prediction()}"]
         if open_rows := [row["tag"] for row in rows if row["status"] != "matching"]:
-            return [*said, f"No verdict while these rows are open: {', '.join(open_rows)}.", *(self._begin(trial) if crash else [])]
+            return [
+                *said,
+                f"No verdict while these rows are open: {', '.join(open_rows)}.",
+                *(self._begin(trial) if crash else []),
+            ]
         self.stage, self.verdict = "done", "The tensors are cleared: every handoff matches, and the run still fails."
-        return [*said, f"Verdict: {self.verdict} Look at the values: `curry check` for the data, `curry watch` for the run.", LIMITS]
+        return [
+            *said,
+            f"Verdict: {self.verdict} Look at the values: `curry check` for the data, `curry watch` for the run.",
+            LIMITS,
+        ]
 
     def _cleared(self, trial: Trial) -> list[str]:
         self.outcome = "cleared"
         now = _line_digests(trial)
-        only_the_crash_line = set(self.lines) - set(now) == {self.crash_line} != {self.suspect_line} and len(set(now) - set(self.lines) - {"pin"}) <= 1
+        only_the_crash_line = (
+            set(self.lines) - set(now) == {self.crash_line} != {self.suspect_line}
+            and len(set(now) - set(self.lines) - {"pin"}) <= 1
+        )
         unknown = [row["tag"] for row in trial.declared if row["status"] == "UNKNOWN"]
         if self.pin is None or only_the_crash_line or unknown:
             self.green = []
             if unknown:
-                return [f"Outcome: cleared, but there is no verdict while a row is UNKNOWN: {', '.join(unknown)}. Give it an expectation, or remove it."]
-            why = "only the crash line was patched, and the fault is upstream" if only_the_crash_line else "no pin guards the handoff"
+                return [
+                    f"Outcome: cleared, but there is no verdict while a row is UNKNOWN: {', '.join(unknown)}. Give it an expectation, or remove it."
+                ]
+            why = (
+                "only the crash line was patched, and the fault is upstream"
+                if only_the_crash_line
+                else "no pin guards the handoff"
+            )
             return [f"Outcome: cleared, but not complete: {why}. Next: fix and pin it where it begins."]
         revision = _digest("".join(line for lines in trial.sources.values() for line in lines))
         self.green = [*(run for run in self.green if run == revision), revision]
         self.held = self.held if self.held is not None else [self.pin["tag"], self.hypothesis] == self.prediction
         if len(self.green) < GREEN_RUNS:
-            return [f"Outcome: cleared. {self._on_prediction()}", "Next: run once more, unchanged; a verdict takes two green runs."]
-        self.stage, self.verdict = "done", f"{self.hypothesis} at {self.pin['tag']} is fixed. The assertion at {self.pin['at']} now guards it."
+            return [
+                f"Outcome: cleared. {self._on_prediction()}",
+                "Next: run once more, unchanged; a verdict takes two green runs.",
+            ]
+        self.stage, self.verdict = (
+            "done",
+            f"{self.hypothesis} at {self.pin['tag']} is fixed. The assertion at {self.pin['at']} now guards it.",
+        )
         return [f"Verdict: {self.verdict} {self._on_prediction()}", f"Revision {revision}. {LIMITS}"]
 
     def _on_prediction(self) -> str:
@@ -146,7 +181,12 @@ def _count_pins(trial: Trial) -> int:
 
 
 def _line_digests(trial: Trial) -> list[str]:
-    return ["pin" if _is_pin(line) else _digest(line) for lines in trial.sources.values() for line in lines if line.strip() and "curry_train" not in line]
+    return [
+        "pin" if _is_pin(line) else _digest(line)
+        for lines in trial.sources.values()
+        for line in lines
+        if line.strip() and "curry_train" not in line
+    ]
 
 
 def _changes(before: list[dict], after: list[dict]) -> list[str]:

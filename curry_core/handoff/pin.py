@@ -17,15 +17,21 @@ MAX_CACHED = 4096
 class HandoffError(AssertionError):
     """H1 is a wrong dimension, H2 a wrong device or dtype."""
 
-    def __init__(self, tag: str, expected: Triple, actual: Triple | None, hypothesis: str, problem: str, axis: int | None = None) -> None:
+    def __init__(
+        self, tag: str, expected: Triple, actual: Triple | None, hypothesis: str, problem: str, axis: int | None = None
+    ) -> None:
         # `args` is set by `__new__`; torch.compile can't trace a call of the base class's `__init__`.
         self.tag, self.expected, self.actual = tag, expected, actual
         self.hypothesis, self.problem, self.axis = hypothesis, problem, axis
 
     def __str__(self) -> str:
-        expected = " ".join("any" if part is None else repr(part) if i == 0 else str(part) for i, part in enumerate(self.expected))
+        expected = " ".join(
+            "any" if part is None else repr(part) if i == 0 else str(part) for i, part in enumerate(self.expected)
+        )
         kind = "wrong dimension" if self.hypothesis == "H1" else "wrong device or dtype"
-        return f"{self.tag}: {self.problem} ({self.hypothesis}, {kind})\n  expected {expected}\n  actual   {self.actual}"
+        return (
+            f"{self.tag}: {self.problem} ({self.hypothesis}, {kind})\n  expected {expected}\n  actual   {self.actual}"
+        )
 
 
 class _State(local):
@@ -114,8 +120,18 @@ def _check_nest(tag: str, nest: Any, shape: Any, dtype: Any, device: Any, bindin
         [isinstance(item, tuple | list) or (isinstance(item, str) and " " in item) for item in shape]
     )
     each = []
-    for expected, many in ((shape, many_shapes), (dtype, isinstance(dtype, tuple | list)), (device, isinstance(device, tuple | list))):
-        table = dict(enumerate(expected)) if many else expected if isinstance(expected, Mapping) else dict.fromkeys(keys, expected)
+    for expected, many in (
+        (shape, many_shapes),
+        (dtype, isinstance(dtype, tuple | list)),
+        (device, isinstance(device, tuple | list)),
+    ):
+        table = (
+            dict(enumerate(expected))
+            if many
+            else expected
+            if isinstance(expected, Mapping)
+            else dict.fromkeys(keys, expected)
+        )
         if missing := [key for key in table if key not in keys]:
             raise HandoffError(tag, Triple(shape, dtype, device), None, "H1", f"it has no member {missing[0]!r}")
         each.append(table)

@@ -39,17 +39,22 @@ def _declared(spec: Any, sizes: dict[str, tuple[int, ...]]) -> Triple:
 
 
 def _cases(inputs: Any, sizes: dict[str, tuple[int, ...]]) -> dict[str, dict[Any, Triple]]:
-    is_shape = type(inputs) is tuple and all(isinstance(i, int) or (isinstance(i, str) and " " not in i) for i in inputs)
+    is_shape = type(inputs) is tuple and all(
+        isinstance(i, int) or (isinstance(i, str) and " " not in i) for i in inputs
+    )
     several = type(inputs) in (tuple, list) and not is_shape
     specs = inputs if isinstance(inputs, Mapping) else dict(enumerate(inputs if several else [inputs]))
     declared = {key: _declared(spec, sizes) for key, spec in specs.items()}
-    names: list[Any] = list(dict.fromkeys(axis for triple in declared.values() for axis in triple.shape if isinstance(axis, str)))
+    names: list[Any] = list(
+        dict.fromkeys(axis for triple in declared.values() for axis in triple.shape if isinstance(axis, str))
+    )
     tried = {name: sizes.get(name, LENGTHS if index else BATCHES) for index, name in enumerate(names)}
     usual = {name: lengths[0] for name, lengths in tried.items()}
     bindings = [usual, *(usual | {name: length} for name, lengths in tried.items() for length in lengths[1:])]
     return {
         ", ".join(f"{name}={size}" for name, size in binding.items()) or "the given shapes": {
-            key: triple._replace(shape=tuple(binding.get(axis, axis) for axis in triple.shape)) for key, triple in declared.items()
+            key: triple._replace(shape=tuple(binding.get(axis, axis) for axis in triple.shape))
+            for key, triple in declared.items()
         }
         for binding in bindings
     }
@@ -99,5 +104,11 @@ def _judge(outcome: Any, usual: list[Triple] | None) -> Finding | None:
     for now, then in zip(outcome, usual or ()):
         if len(now.shape) != len(then.shape):
             message = f"H1: the output has shape {now.shape}, where the usual batch gives {then.shape}"
-            return Finding(message, "name the axis that squeeze should drop", next(search(r"squeeze\(\)"), user_line()), code=CRASH_CODES[0], detail="H1")
+            return Finding(
+                message,
+                "name the axis that squeeze should drop",
+                next(search(r"squeeze\(\)"), user_line()),
+                code=CRASH_CODES[0],
+                detail="H1",
+            )
     return None

@@ -36,7 +36,11 @@ def parse_shape(shape: Any) -> tuple[Axis, ...]:
     axes: tuple[Axis, ...] = ()
     for item in shape:
         if item is None or item is Ellipsis or isinstance(item, str):
-            axes += (Axis(variadic=item is Ellipsis),) if not isinstance(item, str) else _parse_text("_" if item == "*" else item)
+            axes += (
+                (Axis(variadic=item is Ellipsis),)
+                if not isinstance(item, str)
+                else _parse_text("_" if item == "*" else item)
+            )
         else:
             axes += (Axis() if isinstance(item, int) and item == -1 else Axis(size=item),)
     return _at_most_one_variadic(axes, shape)

@@ -51,11 +51,23 @@ def diagnose_crash(error: BaseException | None, crash: Crash | None, declared: l
         headline, *details = str(error).splitlines()
         fix = "look between the last handoff that matches and this one"
         code = CRASH_CODES[hypothesis == "H2"]
-        return Finding(headline, fix, at, getattr(error, "tag", None), tuple(map(str.strip, details)), code, Severity.ERROR, hypothesis, survey=tuple(declared))
+        return Finding(
+            headline,
+            fix,
+            at,
+            getattr(error, "tag", None),
+            tuple(map(str.strip, details)),
+            code,
+            Severity.ERROR,
+            hypothesis,
+            survey=tuple(declared),
+        )
     if crash is None:
         return None
     finding = explain(crash)
     # A declared handoff that holds vouches for what ran before it.
     vouched = max((row["order"] for row in declared if row["status"] == "matching"), default=-1)
     found = [row | {"status": "matching"} if row["order"] < vouched else row for row in finding.survey]
-    return replace(finding, survey=tuple(sorted([*declared, *found], key=lambda row: row["order"])), noticed_at=crash.op.at)
+    return replace(
+        finding, survey=tuple(sorted([*declared, *found], key=lambda row: row["order"])), noticed_at=crash.op.at
+    )

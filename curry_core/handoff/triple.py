@@ -2,7 +2,14 @@
 
 from typing import Any, NamedTuple
 
-_SPELLINGS = {"long": "int64", "float": "float32", "double": "float64", "half": "float16", "bool_": "bool", "int": "int32"}
+_SPELLINGS = {
+    "long": "int64",
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "bool_": "bool",
+    "int": "int32",
+}
 
 
 class Triple(NamedTuple):

@@ -15,7 +15,9 @@ from curry_core.trace import LAYERS, LOSSES, NORMS, Kind, Op, Value, origin, ups
 
 MAX_ROWS = 40
 _DEVICE_ERROR = re.compile(r"device", re.I)
-_DTYPE_ERROR = re.compile(r"dtype|scalar type|\btype\b.*\btype\b|not implemented for|an integer|integer type|Double|Half|Long")
+_DTYPE_ERROR = re.compile(
+    r"dtype|scalar type|\btype\b.*\btype\b|not implemented for|an integer|integer type|Double|Half|Long"
+)
 
 
 @dataclass
@@ -112,7 +114,9 @@ def _wrong_dtype(crash: Crash) -> Suspect | None:
 def _counterpart(op: Op, crash: Crash) -> Op | None:
     """The same operation in a batch that passed."""
     same = (o for o in reversed(crash.earlier) if (o.at, o.name, o.module) == (op.at, op.name, op.module))
-    return next((other for other in same if other is not op and other.outputs and len(other.inputs) == len(op.inputs)), None)
+    return next(
+        (other for other in same if other is not op and other.outputs and len(other.inputs) == len(op.inputs)), None
+    )
 
 
 def _pairs(crash: Crash) -> dict[Value, Value]:
@@ -142,7 +146,9 @@ def _left_earlier_batch(crash: Crash) -> Suspect | None:
         if value not in pairs:
             return False
         now, then = value.shape, pairs[value].shape
-        return len(now) != len(then) or any(a != b and not any(a * q == b * p for p, q in varying) for a, b in zip(now, then))
+        return len(now) != len(then) or any(
+            a != b and not any(a * q == b * p for p, q in varying) for a, b in zip(now, then)
+        )
 
     wrong = next(filter(diverged, crash.op.inputs), None)
     if wrong is None:
@@ -170,7 +176,13 @@ def _offending_axis(op: Op) -> tuple[Value, int, int | None] | None:
         return first, len(first.shape) - 1, other.shape[max(0, len(other.shape) - 2)]
     if op.kind in LOSSES and first.shape[0] != other.shape[0]:
         return first, 0, other.shape[0]
-    if other.weighted and not _is_weight(other) and other.producer and first.producer and (not first.weighted or other.producer.order > first.producer.order):
+    if (
+        other.weighted
+        and not _is_weight(other)
+        and other.producer
+        and first.producer
+        and (not first.weighted or other.producer.order > first.producer.order)
+    ):
         first, other = other, first
     for back, (a, b) in enumerate(zip(first.shape[::-1], other.shape[::-1]), 1):
         if a != b and (op.kind is not Kind.ARITHMETIC or 1 not in (a, b)):
@@ -190,7 +202,9 @@ def _wrong_dimension(crash: Crash) -> Suspect | None:
 
     path = _follow(wrong, carries) if size is not None else [wrong]
     if size is None:
-        return Suspect(wrong, crash.op.at, "H1", f"{crash.op.name} does not fit shape {wrong.shape}", f"shape={wrong.shape}", path)
+        return Suspect(
+            wrong, crash.op.at, "H1", f"{crash.op.name} does not fit shape {wrong.shape}", f"shape={wrong.shape}", path
+        )
     if not path[-1].weighted and len(path) > 1:
         path = [value for value in path if value.weighted or value.producer in set(upstream([wrong])[-8:])] or path
     expected: list[int | None] = [None] * len(wrong.shape)
@@ -204,13 +218,24 @@ def _wrong_dimension(crash: Crash) -> Suspect | None:
 def _survey(ops: list[Op], crash: Crash, suspect: Suspect) -> list[dict[str, Any]]:
     """A row for each module's output upstream. Without an earlier batch to compare with, intent is unknown."""
     pairs = _pairs(crash)
-    last: dict[object, Value] = {op.module or op.at: op.outputs[0] for op in ops if op.outputs and op.at and not _is_weight(op.outputs[0])}
+    last: dict[object, Value] = {
+        op.module or op.at: op.outputs[0] for op in ops if op.outputs and op.at and not _is_weight(op.outputs[0])
+    }
     rows = []
     for value in sorted({*last.values(), suspect.value}, key=lambda v: v.producer.order if v.producer else -1):
         op = value.producer
         status = "diverged" if value in suspect.path else "matching" if value in pairs else "UNKNOWN"
         tag = (op.module or op.name) if op else "input"
-        rows.append({"tag": tag, "triple": str(value.triple), "status": status, "at": str(op.at if op else ""), "declared": False, "order": op.order if op else -1})
+        rows.append(
+            {
+                "tag": tag,
+                "triple": str(value.triple),
+                "status": status,
+                "at": str(op.at if op else ""),
+                "declared": False,
+                "order": op.order if op else -1,
+            }
+        )
     return rows
 
 
@@ -225,5 +250,7 @@ def remarks(ops: list[Op]) -> list[str]:
             found.append(f"the bare squeeze() at {op.at} drops the batch axis of a batch of one; name the axis")
     moves = {op.at for op in ops if op.module and op.attrs.get("moves")}
     if len(moves) > 1:
-        found.append(f"the forward pass moves tensors between devices on {len(moves)} lines; move the batch once, and register buffers")
+        found.append(
+            f"the forward pass moves tensors between devices on {len(moves)} lines; move the batch once, and register buffers"
+        )
     return list(dict.fromkeys(found))[:8]

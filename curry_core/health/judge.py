@@ -48,7 +48,9 @@ class Judge:
         flag = Flag.NAN if event.value == "NaN" else Flag.INF
         at = Location(event.file, event.line) if event.file and event.line else None
         message = f"{event.value} first appears at step {event.step}, in {event.place}"
-        return earlier + self._keep([Finding(message, flag.about, at, None, (), flag.name, Severity.ERROR, steps=(event.step, event.step))])
+        return earlier + self._keep(
+            [Finding(message, flag.about, at, None, (), flag.name, Severity.ERROR, steps=(event.step, event.step))]
+        )
 
     def judge(self) -> list[Finding]:
         if not self._unjudged or self.non_finite:
@@ -67,13 +69,21 @@ class Judge:
     def _keep(self, findings: list[Finding]) -> list[Finding]:
         new = []
         for finding in filter(self.config.keeps, findings):
-            key = (finding.code, finding.where if finding.code in _BY_LAYER else None, finding.detail if isinstance(finding.detail, str) else None)
+            key = (
+                finding.code,
+                finding.where if finding.code in _BY_LAYER else None,
+                finding.detail if isinstance(finding.detail, str) else None,
+            )
             if earlier := self.raised.get(key):
                 self.raised[key] = replace(earlier, steps=(earlier.steps[0], finding.steps[1]))
                 if earlier.severity is finding.severity or finding.severity is Severity.NOTE:
                     continue
             others = self.raised.values()
-            explained = any(finding.code in EXPLAINS.get(o.code, ()) and (o.where == finding.where or o.code != "DEAD" or finding.code not in _BY_LAYER) for o in others)
+            explained = any(
+                finding.code in EXPLAINS.get(o.code, ())
+                and (o.where == finding.where or o.code != "DEAD" or finding.code not in _BY_LAYER)
+                for o in others
+            )
             if earlier or not (explained or sum(other.code == finding.code for other in others) >= MAX_LAYERS_A_FLAG):
                 self.raised[key] = finding
                 new.append(finding)
@@ -83,9 +93,15 @@ class Judge:
         failed = {finding.code for finding in self.raised.values() if finding.severity is not Severity.NOTE}
         looked = bool(self._window.first or self.non_finite)
         reasons = self._reasons | (dict.fromkeys(("NAN", "INF")) if looked else {})
-        default = self.unseen.get("anything", "the run turned non-finite first" if self.non_finite else "no training step was seen")
+        default = self.unseen.get(
+            "anything", "the run turned non-finite first" if self.non_finite else "no training step was seen"
+        )
         checks = [
-            Check(name, "failed") if name in failed else Check(name, "skipped", why) if (why := reasons.get(name, default)) else Check(name, "passed")
+            Check(name, "failed")
+            if name in failed
+            else Check(name, "skipped", why)
+            if (why := reasons.get(name, default))
+            else Check(name, "passed")
             for name in Flag.__members__
             if self.config.enables(name)
         ]
@@ -117,7 +133,9 @@ def diagnose_attempts(attempts: list[Attempt], config: Config, folder: Path) -> 
     for attempt, report in zip(attempts, reports) if len(attempts) > 1 else ():
         report.findings = [replace(f, evidence=(*f.evidence, f"in attempt {attempt.number}")) for f in report.findings]
     findings = [finding for report in reports for finding in report.findings]
-    steps = sum(max([s.step for s in a.samples[-1:]] + [e.step for e in a.non_finite.values()], default=0) for a in attempts)
+    steps = sum(
+        max([s.step for s in a.samples[-1:]] + [e.step for e in a.non_finite.values()], default=0) for a in attempts
+    )
     ranks = max((len(attempt.ranks) for attempt in attempts), default=1)
     summary = f"sampled up to step {steps}" + (f" on {ranks} ranks" if ranks > 1 else "") + f", recorded in {folder}."
     return Report(findings, merge(reports).checks or Judge(config, []).report().checks, summary).sorted()

@@ -34,7 +34,14 @@ class FlagRaised(RuntimeError):
 
 
 class Run:
-    def __init__(self, folder: Path | None, config: Config, on_flag: Iterable[Listener] = (), stop_on: Iterable[str] = (), name: str = "") -> None:
+    def __init__(
+        self,
+        folder: Path | None,
+        config: Config,
+        on_flag: Iterable[Listener] = (),
+        stop_on: Iterable[str] = (),
+        name: str = "",
+    ) -> None:
         self.folder, self.config, self.name = folder, config, name
         self.on_flag, self.stop_on = list(on_flag), frozenset(stop_on)
         self.on_sample: list[Callable[[int, dict[str, float]], Any]] = []
@@ -111,7 +118,14 @@ class Run:
             self._judge.unseen[what] = reason
             self._write({"unseen": {what: reason}})
 
-    def add_steps(self, last: int, losses: Sequence[float | None], sentinels: Sequence[float], at: Location | None, what: str = "gradients") -> None:
+    def add_steps(
+        self,
+        last: int,
+        losses: Sequence[float | None],
+        sentinels: Sequence[float],
+        at: Location | None,
+        what: str = "gradients",
+    ) -> None:
         """The losses of the steps up to `last`, and for each a number that is finite if its gradients were."""
         self.process = os.getpid()
         values = np.array([losses, sentinels], np.float64).reshape(2, -1)
@@ -189,6 +203,17 @@ def _headline(sample: Sample) -> dict[str, float]:
     """A few numbers for a logger."""
     c = sample.columns
     with np.errstate(all="ignore"):
-        series = {"update_ratio": np.sqrt(c["update_sq"] / c["block_sq"]), "quiet_share": c["quiet"] / c["rows"], "saturated_share": c["saturated"] / c["rows"]}
-    found = {f"max_{name}": float(values[np.isfinite(values)].max()) for name, values in series.items() if np.isfinite(values).any()}
-    return found | {"gradient_norm": float(np.nansum(c["gradient_sq"]) ** 0.5), "weight_norm": float(np.nansum(c["weight_sq"]) ** 0.5)}
+        series = {
+            "update_ratio": np.sqrt(c["update_sq"] / c["block_sq"]),
+            "quiet_share": c["quiet"] / c["rows"],
+            "saturated_share": c["saturated"] / c["rows"],
+        }
+    found = {
+        f"max_{name}": float(values[np.isfinite(values)].max())
+        for name, values in series.items()
+        if np.isfinite(values).any()
+    }
+    return found | {
+        "gradient_norm": float(np.nansum(c["gradient_sq"]) ** 0.5),
+        "weight_norm": float(np.nansum(c["weight_sq"]) ** 0.5),
+    }

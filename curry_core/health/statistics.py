@@ -19,7 +19,13 @@ def _stride(length: int, most: int) -> int:
 def block_of(matrix: Any) -> Any:
     """A fixed part of a weight, at most 64 by 64: all that is copied to measure an update."""
     wide = matrix.shape[0] < matrix.shape[-1] and len(matrix.shape) > 2
-    flat = matrix if len(matrix.shape) == 2 else matrix.reshape(-1, matrix.shape[-1]) if wide else matrix.reshape(matrix.shape[0], -1)
+    flat = (
+        matrix
+        if len(matrix.shape) == 2
+        else matrix.reshape(-1, matrix.shape[-1])
+        if wide
+        else matrix.reshape(matrix.shape[0], -1)
+    )
     return flat[:: _stride(flat.shape[0], BLOCK), :: _stride(flat.shape[1], BLOCK)]
 
 
@@ -81,7 +87,9 @@ class Packet:
     def add(self, layer: Any, statistics: Any) -> None:
         self.entries |= {(name, layer): value for name, value in statistics}
 
-    def pack(self, flatten: Callable[[list[Any]], Any]) -> tuple[Any, Callable[[np.ndarray], dict[tuple[str, Any], Any]]]:
+    def pack(
+        self, flatten: Callable[[list[Any]], Any]
+    ) -> tuple[Any, Callable[[np.ndarray], dict[tuple[str, Any], Any]]]:
         """The vector, and what reads it on the host. `flatten` joins arrays into one of float32."""
         plain = {key: value for key, value in self.entries.items() if not hasattr(value, "shape")}
         shapes = {key: tuple(value.shape) for key, value in self.entries.items() if key not in plain}

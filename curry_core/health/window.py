@@ -18,7 +18,9 @@ NO_ACTIVATIONS = "no activation of this kind could be seen"
 def table(samples: Iterable[Sample], column: str, width: int) -> np.ndarray:
     """Samples by layers. A layer that a sample doesn't know yet is NaN."""
     rows = [sample.columns[column] for sample in samples]
-    return np.array([row if len(row) == width else np.pad(row, (0, width - len(row)), constant_values=np.nan) for row in rows]).reshape(len(rows), width)
+    return np.array(
+        [row if len(row) == width else np.pad(row, (0, width - len(row)), constant_values=np.nan) for row in rows]
+    ).reshape(len(rows), width)
 
 
 def median(values: np.ndarray) -> np.ndarray:
@@ -76,12 +78,30 @@ class Window:
         self.memory[name] = np.fmax(np.pad(earlier, (0, len(values) - len(earlier)), constant_values=np.nan), values)
         return self.memory[name]
 
-    def finding(self, flag: Flag, layer: int | None, message: str, *evidence: str, detail: int | str | None = None, severity: Severity = Severity.WARNING) -> Finding:
+    def finding(
+        self,
+        flag: Flag,
+        layer: int | None,
+        message: str,
+        *evidence: str,
+        detail: int | str | None = None,
+        severity: Severity = Severity.WARNING,
+    ) -> Finding:
         own = None if layer is None else self.layers[layer]
         at = Location(own.file, own.line) if own and own.file and own.line else None
         steps = (self.recent[0].step, self.step)
         where = own.name if own else None
-        return Finding(message, flag.about, at, where, (*evidence, f"steps {steps[0]} to {steps[1]}"), flag.name, severity, detail, steps)
+        return Finding(
+            message,
+            flag.about,
+            at,
+            where,
+            (*evidence, f"steps {steps[0]} to {steps[1]}"),
+            flag.name,
+            severity,
+            detail,
+            steps,
+        )
 
 
 HealthRule = Callable[[Window], Iterable[Finding]]

@@ -84,7 +84,9 @@ def preflight(
     with keep_random_state(dummy_batch):
         setup = Setup(model, optimizers, make_batch(dummy_batch, model), loss_fn, objective, params, frozenset(wanted))
         if prober is None:
-            reason = "there is no model; pass model=" if model is None else f"no backend probes a {type(model).__name__}"
+            reason = (
+                "there is no model; pass model=" if model is None else f"no backend probes a {type(model).__name__}"
+            )
             facts.lose(Skip(reason), *MODEL_AREAS)
         elif wanted:
             with facts.measuring(*MODEL_AREAS):
@@ -99,8 +101,12 @@ def preflight(
         rules.sort(key=lambda rule: order.get(rule.under or "", len(order)))
         report = judge(facts, rules, load_config())
         if facts.error and not facts.broken_contracts:
-            failed = Finding(f"the trial batch fails with {facts.error}", "correct the model, the loss or the batch", user_line())
-            finding = explain(facts.crash) if facts.crash else replace(failed, code="batch-fails", severity=Severity.ERROR)
+            failed = Finding(
+                f"the trial batch fails with {facts.error}", "correct the model, the loss or the batch", user_line()
+            )
+            finding = (
+                explain(facts.crash) if facts.crash else replace(failed, code="batch-fails", severity=Severity.ERROR)
+            )
             report.findings = [finding, *(f for f in report.findings if f.code != "output-shape")]
         if OVERFIT in chosen:
             _overfit(prober, setup, steps, report)

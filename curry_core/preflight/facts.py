@@ -90,7 +90,9 @@ class Parameter:
             return False
         if facts.optimizers:
             return any(optimizer.steps or not facts.observed for optimizer in self.optimizers)
-        return not facts.observed or bool(self.motions) or any(p.moved for p in facts.parameters if p.model == self.model)
+        return (
+            not facts.observed or bool(self.motions) or any(p.moved for p in facts.parameters if p.model == self.model)
+        )
 
 
 @dataclass(frozen=True)

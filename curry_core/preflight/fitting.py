@@ -36,11 +36,15 @@ def refitted(train: Any, validation: Any) -> Iterator[Fit]:
     """Transformers that the pipelines hold, and that equal a copy fitted on both splits but not on training alone."""
     held = [[value for _, value in attributes_of([pipeline], depth=3)] for pipeline in (train, validation)]
     tables = [[value for value in values if _is_table(value)] for values in held]
-    for fitted in {id(v): v for v in held[0] + held[1] if hasattr(v, "get_params") and hasattr(v, "transform")}.values():
+    for fitted in {
+        id(v): v for v in held[0] + held[1] if hasattr(v, "get_params") and hasattr(v, "transform")
+    }.values():
         for rows, held_out in zip(*tables):
             labels = [[t for t in group if len(t) == len(own) and np.ndim(t) == 1 and t is not own][:1]
                       for group, own in zip(tables, (rows, held_out))]  # fmt: skip
-            pooled = [np.concatenate([_plain(a), _plain(b)]) for a, b in zip([rows, *labels[0]], [held_out, *labels[1]])]
+            pooled = [
+                np.concatenate([_plain(a), _plain(b)]) for a, b in zip([rows, *labels[0]], [held_out, *labels[1]])
+            ]
             if _same_fit(fitted, pooled) and not _same_fit(fitted, [_plain(t) for t in (rows, *labels[0])]):
                 yield Fit(type(fitted).__name__, None, frozenset(), split_later=True)
                 break

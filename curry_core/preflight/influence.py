@@ -111,9 +111,14 @@ def _on_input(mask: np.ndarray, value: Value) -> np.ndarray:
 
 def _one_sample(mask: np.ndarray, output: Value, rows: int, root: Value) -> bool:
     touched = axes_touched(mask)
-    if any(axis.sum() == 1 and len(axis) > 1 and (not index or len(axis) == output.shape[0] != mask.shape[0]) for index, axis in enumerate(touched)):
+    if any(
+        axis.sum() == 1 and len(axis) > 1 and (not index or len(axis) == output.shape[0] != mask.shape[0])
+        for index, axis in enumerate(touched)
+    ):
         return True
-    per_position = mask.ndim > 1 and (rows == mask.shape[0] * mask.shape[1] or mask.shape[1] in output.shape[: max(1, len(output.shape) - 1)])
+    per_position = mask.ndim > 1 and (
+        rows == mask.shape[0] * mask.shape[1] or mask.shape[1] in output.shape[: max(1, len(output.shape) - 1)]
+    )
     time_major = per_position and mask.shape[1] > 1
     from_a_loader = root.loader and root.loader.batch_size == root.shape[0] not in root.shape[1:2]
     return time_major and touched[1].sum() == 1 and not from_a_loader
@@ -127,7 +132,9 @@ def _alignments(head: Head, entries: list[tuple[Op, Value]]) -> list[Alignment]:
     for op, value in entries:
         tokens = value.sample.values if value.sample else None
         if tokens is not None and tokens.dtype == np.int64 and tokens.ndim == 2:
-            candidates = (_align(op, tokens, targets, head.classes, shift, axis) for shift in (1, 0, 2) for axis in (1, 0))
+            candidates = (
+                _align(op, tokens, targets, head.classes, shift, axis) for shift in (1, 0, 2) for axis in (1, 0)
+            )
             found += [alignment for alignment in candidates if alignment][:1]
     return [alignment for alignment in found if alignment.shift == 1] or found
 

@@ -202,7 +202,9 @@ def _take_scores(head: Head, array: Any, to_numpy: Callable[[Any], np.ndarray]) 
 def active_dropout(ops: list[Op]) -> list[Op]:
     """The operations that drop units: dropout layers and functions, and random masks multiplied in by hand."""
     # A flag that is an array picks between the dropped and the whole at run time, so the trace can't tell.
-    switched = [op for op in ops if op.name == "where" and any(value.is_data and not value.shape for value in op.inputs)]
+    switched = [
+        op for op in ops if op.name == "where" and any(value.is_data and not value.shape for value in op.inputs)
+    ]
     optional = {made for op in switched for made in upstream(op.inputs, lambda made: made.kind is Kind.ARITHMETIC)}
     return [op for op in ops if op not in optional and (op.drops or _masks_at_random(op))]
 

@@ -74,4 +74,6 @@ def identical_axes(matrix: Any) -> frozenset[int]:
     def same(rows: Any) -> bool:
         return bool(abs(rows - rows[:1]).max() <= 1e-5 * abs(rows[:1]).max())
 
-    return frozenset(axis for axis, rows in views.items() if min(rows.shape) and rows.shape[0] > 1 and same(rows[:2]) and same(rows))
+    return frozenset(
+        axis for axis, rows in views.items() if min(rows.shape) and rows.shape[0] > 1 and same(rows[:2]) and same(rows)
+    )

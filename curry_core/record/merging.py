@@ -89,5 +89,7 @@ class Merger:
                 columns[name] = np.where(counts > 0, sums / np.where(adds_up, 1, np.maximum(counts, 1)), np.nan)
             loss = sum(mean for mean, _ in total.losses) / len(total.losses) if total.losses else None
             peak = max((peak for _, peak in total.losses), default=None)
-            self.attempt.samples.append(Sample(step, loss, peak, columns, total.masks, total.similarity, total.input_costs))
+            self.attempt.samples.append(
+                Sample(step, loss, peak, columns, total.masks, total.similarity, total.input_costs)
+            )
         return self.attempt

@@ -36,7 +36,9 @@ def read_record(folder: Path | str, run: str | None = None) -> list[Attempt]:
                     merger.add(line)
                     continue
                 if line["curry_record"] > FORMAT:
-                    raise RecordError(f"{file} has format {line['curry_record']}, from a newer curry; upgrade curry-train to read it")
+                    raise RecordError(
+                        f"{file} has format {line['curry_record']}, from a newer curry; upgrade curry-train to read it"
+                    )
                 if run is not None and line["run"] != run:
                     break
                 key = (str(line["run"]),) if line["run"] else ("", int(line["attempt"]))

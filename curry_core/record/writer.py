@@ -37,11 +37,21 @@ class Writer:
 
     def write_sample(self, sample: Sample) -> None:
         columns = {
-            name: [None if np.isnan(x) else spell(x) for x in values.tolist()] if np.isinf(values).any() else values.astype(np.float32)
+            name: [None if np.isnan(x) else spell(x) for x in values.tolist()]
+            if np.isinf(values).any()
+            else values.astype(np.float32)
             for name, values in sample.columns.items()
         }
-        line = {"step": sample.step, "loss": spell(sample.loss), "peak_loss": spell(sample.peak_loss), "columns": columns}
-        masks = {name: {str(layer): f"{bits:x}" for layer, bits in by_layer.items()} for name, by_layer in sample.masks.items()}
+        line = {
+            "step": sample.step,
+            "loss": spell(sample.loss),
+            "peak_loss": spell(sample.peak_loss),
+            "columns": columns,
+        }
+        masks = {
+            name: {str(layer): f"{bits:x}" for layer, bits in by_layer.items()}
+            for name, by_layer in sample.masks.items()
+        }
         self.write(line | {"masks": masks, "similarity": sample.similarity, "input_costs": sample.input_costs})
 
     def _give_up(self, error: OSError) -> None:

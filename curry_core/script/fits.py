@@ -19,7 +19,15 @@ from curry_core.syntax import search
 
 # Encoders of labels and categories are left out: what they learn is not a statistic.
 TRANSFORMERS = {
-    "sklearn.preprocessing": ("StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler", "QuantileTransformer", "PowerTransformer", "TargetEncoder"),
+    "sklearn.preprocessing": (
+        "StandardScaler",
+        "MinMaxScaler",
+        "MaxAbsScaler",
+        "RobustScaler",
+        "QuantileTransformer",
+        "PowerTransformer",
+        "TargetEncoder",
+    ),
     "sklearn.decomposition": ("PCA", "TruncatedSVD"),
     "sklearn.impute": ("SimpleImputer", "KNNImputer"),
     "sklearn.feature_selection": ("SelectKBest", "SelectPercentile", "VarianceThreshold", "RFE"),
@@ -72,7 +80,12 @@ def as_facts(seen: list[Fitted]) -> Iterator[Fit]:
             continue  # refitted on other columns since
         digests = frozenset(row_digests(table)) if table is not None else frozenset()
         splits = [set(row_digests(t[:MAX_ROWS])) for split in fit.split_inputs if (t := _numbers(split)) is not None]
-        yield Fit(type(fit.transformer).__name__, fit.at, digests, any(len(rows & digests) > 0.9 * len(rows) for rows in splits))
+        yield Fit(
+            type(fit.transformer).__name__,
+            fit.at,
+            digests,
+            any(len(rows & digests) > 0.9 * len(rows) for rows in splits),
+        )
 
 
 def _numbers(table: Any) -> np.ndarray | None:

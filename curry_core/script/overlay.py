@@ -53,7 +53,11 @@ class Overlay:
         if full.startswith(self.upper + os.sep):
             return full[len(self.upper) :]
         shared_memory = full.startswith("/dev/shm/") and full.count("/") > 3  # a folder there is the user's
-        if not name or ((full + os.sep).startswith(self.free + self.caches) and not shared_memory) or "__pycache__" in full:
+        if (
+            not name
+            or ((full + os.sep).startswith(self.free + self.caches) and not shared_memory)
+            or "__pycache__" in full
+        ):
             return None
         return full
 
@@ -154,7 +158,9 @@ class Overlay:
             raise _error(errno.ENOTEMPTY, path)
         self._hide(full)
 
-    def _remove_tree(self, original: Callable, /, path: Any, ignore_errors: bool = False, *args: Any, **kwargs: Any) -> None:
+    def _remove_tree(
+        self, original: Callable, /, path: Any, ignore_errors: bool = False, *args: Any, **kwargs: Any
+    ) -> None:
         if (full := self.protected(path)) is None:
             return original(path, ignore_errors, *args, **kwargs)
         if not ignore_errors and not _exists(self.for_reading(path)):

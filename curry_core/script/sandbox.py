@@ -21,7 +21,9 @@ HARMLESS = re.compile(
     r"|cat|head|tail|wc|grep|echo|date|pwd|sleep|true|clear|stty|tput|pip3? (freeze|list|show)"
     r"|git (-C \S+ )?(rev-parse|describe|log|show|status|diff|ls-files|branch --show-current|config --get))(\s|$)"
 )
-LIBRARY_TOOLS = re.compile(r"(\S*/)?(\S*(gcc|g\+\+|cc|c\+\+|clang)\S*|ldconfig|ld|objdump|file|ninja|ptxas|fc-list|sysctl|getconf|lsb_release|git version)(\s|$)")
+LIBRARY_TOOLS = re.compile(
+    r"(\S*/)?(\S*(gcc|g\+\+|cc|c\+\+|clang)\S*|ldconfig|ld|objdump|file|ninja|ptxas|fc-list|sysctl|getconf|lsb_release|git version)(\s|$)"
+)
 
 # Functions that write or read in native code: (module, owner, name, index of the path, its keyword, writes).
 NATIVE = (
@@ -36,11 +38,21 @@ NATIVE = (
     ("pyarrow.parquet", "ParquetWriter", "__init__", 1, "where", True),
 )
 # Functions that open a file in place: its content is copied first.
-IN_PLACE = (("sqlite3", "", "connect", 0, "database"), ("sqlite3.dbapi2", "", "connect", 0, "database"), ("h5py", "File", "__init__", 1, "name"))
+IN_PLACE = (
+    ("sqlite3", "", "connect", 0, "database"),
+    ("sqlite3.dbapi2", "", "connect", 0, "database"),
+    ("h5py", "File", "__init__", 1, "name"),
+)
 # Uploads, and writers that work in native threads. They do nothing during a check.
 DROPPED = (
-    ("orbax.checkpoint", ("Checkpointer.save", "AsyncCheckpointer.save", "StandardCheckpointer.save", "CheckpointManager.save")),
-    ("huggingface_hub.hf_api", ("HfApi.create_commit", "HfApi.upload_folder", "HfApi.upload_file", "HfApi.upload_large_folder")),
+    (
+        "orbax.checkpoint",
+        ("Checkpointer.save", "AsyncCheckpointer.save", "StandardCheckpointer.save", "CheckpointManager.save"),
+    ),
+    (
+        "huggingface_hub.hf_api",
+        ("HfApi.create_commit", "HfApi.upload_folder", "HfApi.upload_file", "HfApi.upload_large_folder"),
+    ),
 )
 ENDS_THE_CHECK = (("tensorstore", "open"), ("lmdb", "open"), ("huggingface_hub.hf_api", "HfApi.delete_repo"))
 
@@ -99,12 +111,16 @@ def _in_place(overlay: Overlay, index: int, keyword: str, original: Callable, /,
 
 
 def _refuse_writes(end: End, name: str, original: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    reads = kwargs.get("readonly") or (name == "tensorstore.open" and not any(map(kwargs.get, ("create", "write", "delete_existing"))))
+    reads = kwargs.get("readonly") or (
+        name == "tensorstore.open" and not any(map(kwargs.get, ("create", "write", "delete_existing")))
+    )
     return original(*args, **kwargs) if reads else end(f"the script calls {name}, whose writes curry cannot divert")
 
 
 def _pretend_repo(original: Callable, api: Any, /, repo_id: str, **kwargs: Any) -> Any:
-    return sys.modules["huggingface_hub.hf_api"].RepoUrl(f"{api.endpoint}/{repo_id if '/' in repo_id else 'user/' + repo_id}")
+    return sys.modules["huggingface_hub.hf_api"].RepoUrl(
+        f"{api.endpoint}/{repo_id if '/' in repo_id else 'user/' + repo_id}"
+    )
 
 
 def _audit(overlay: Overlay, end: End, event: str, args: tuple) -> None:
@@ -131,7 +147,9 @@ def _before_command(command: str, end: End) -> None:
     for listener in on_outward_call if by_user else ():
         listener()
     command = re.sub(r"\d?>\s*(/dev/null|&\d)", "", command)
-    is_python = command.startswith(sys.executable) and not re.search(r"\s-\w*[IES]\s", command.partition(" -c ")[0] + " ")
+    is_python = command.startswith(sys.executable) and not re.search(
+        r"\s-\w*[IES]\s", command.partition(" -c ")[0] + " "
+    )
     parts = [part.strip() for part in re.split(r"[;&|\n]+", command)]
     known = all(HARMLESS.match(part) or (not by_user and LIBRARY_TOOLS.match(part)) for part in parts)
     if not (is_python or (known and not re.search(r"[>`]|\$\(", command))):

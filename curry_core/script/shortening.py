@@ -48,7 +48,11 @@ class Epoch:
         elif alone:
             # Only where the model runs: a pass that builds a vocabulary or statistics must see everything.
             runs_model = self.forwards() - self._first_forward >= self.yielded - 1 and not observation.backwards
-            self.is_cut = runs_model and self.yielded >= VALIDATION_BATCHES and time.monotonic() - self._began > VALIDATION_SECONDS
+            self.is_cut = (
+                runs_model
+                and self.yielded >= VALIDATION_BATCHES
+                and time.monotonic() - self._began > VALIDATION_SECONDS
+            )
         observation.shortened |= self.is_cut
         if self.is_cut and self.steps:
             _guard_the_exit(observation)
@@ -70,7 +74,9 @@ def _guard_the_exit(observation: Observation) -> None:
         observation.finish("the shortened first epoch was followed by more than validation")
 
     def on_print(original: Callable, /, *args: Any, **kwargs: Any) -> None:
-        by_user = is_user_file(sys._getframe(2).f_code.co_filename) and threading.current_thread() is threading.main_thread()
+        by_user = (
+            is_user_file(sys._getframe(2).f_code.co_filename) and threading.current_thread() is threading.main_thread()
+        )
         if by_user and home and not any(frame is home[0] and frame.f_lineno in home[1] for frame in user_frames()):
             stop()
         original(*args, **kwargs)

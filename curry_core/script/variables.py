@@ -22,12 +22,16 @@ Variables = list[tuple[str, Any]]
 
 def on_stack() -> Variables:
     scopes = [scope for frame in user_frames() for scope in (frame.f_locals, frame.f_globals)]
-    found = {id(value): (name, value) for scope in [*scopes, vars(sys.modules["__main__"])] for name, value in scope.items()}
+    found = {
+        id(value): (name, value) for scope in [*scopes, vars(sys.modules["__main__"])] for name, value in scope.items()
+    }
     return [(name, value) for name, value in found.values() if _is_table(value)][:64]
 
 
 def _is_table(value: Any) -> bool:
-    if type(value).__name__ != "DataFrame" and (isinstance(value, type) or not hasattr(type(value), "shape") or not is_array(value)):
+    if type(value).__name__ != "DataFrame" and (
+        isinstance(value, type) or not hasattr(type(value), "shape") or not is_array(value)
+    ):
         return False
     return len(value.shape) > 1 and value.shape[0] >= 16 and np.prod(value.shape) <= MAX_ELEMENTS
 
@@ -45,8 +49,12 @@ def tables(variables: Variables) -> Iterator[tuple[str, np.ndarray]]:
 def normalised_tables(variables: Variables) -> Iterator[Fit]:
     for name, table in tables(variables):
         if normalised_exactly(table):
-            lines = list(search(rf"\b{re.escape(name)}\b[\w, ]*[-/]?=.*[-/]|\b{re.escape(name)}\b.*=.*(norm|standard|scale)"))
-            at = next((line for line in lines if re.search(r"mean|std|min|max|mu\b", line.text)), lines[-1] if lines else None)
+            lines = list(
+                search(rf"\b{re.escape(name)}\b[\w, ]*[-/]?=.*[-/]|\b{re.escape(name)}\b.*=.*(norm|standard|scale)")
+            )
+            at = next(
+                (line for line in lines if re.search(r"mean|std|min|max|mu\b", line.text)), lines[-1] if lines else None
+            )
             yield Fit(f"the normalisation of `{name}`", at, frozenset(row_digests(table)))
 
 

@@ -35,7 +35,9 @@ def _run() -> Run:
         finish()
         original(status)
 
-    run = Run(Path(settings()["record"]), parse_config(settings()["config"]), [tell], settings()["stop_on"], settings()["id"])
+    run = Run(
+        Path(settings()["record"]), parse_config(settings()["config"]), [tell], settings()["stop_on"], settings()["id"]
+    )
     atexit.register(finish)
     Patches().around(os, "_exit", on_exit)
     return run

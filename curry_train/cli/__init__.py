@@ -38,7 +38,9 @@ def main() -> None:
 
 
 @main.command(context_settings=RUNS_A_SCRIPT)
-@click.option("--steps", type=click.IntRange(min=1), help="Stop after exactly this many steps; nothing is fast-forwarded.")
+@click.option(
+    "--steps", type=click.IntRange(min=1), help="Stop after exactly this many steps; nothing is fast-forwarded."
+)
 @report_options
 @script_argument
 def check(script: tuple[str, ...], steps: int | None, **options: Any) -> None:
@@ -62,7 +64,9 @@ def check(script: tuple[str, ...], steps: int | None, **options: Any) -> None:
 @click.option("--stop-on", multiple=True, metavar="FLAGS", help="End the run when one of these flags is raised.")
 @report_options
 @script_argument
-def watch(script: tuple[str, ...], record: Path | None, every: int | None, stop_on: tuple[str, ...], **options: Any) -> None:
+def watch(
+    script: tuple[str, ...], record: Path | None, every: int | None, stop_on: tuple[str, ...], **options: Any
+) -> None:
     """Run a script to its end, keep a health record, and raise flags. Exits as the script does."""
     from curry_train.cli.output import Output
     from curry_train.cli.watch import run_watch

@@ -49,7 +49,9 @@ def run_check(script: tuple[str, ...], config: Config, stdout: Any = None) -> Ou
     click.echo(f"curry: checking {' '.join(script)}", err=True)
     parts, status, interrupted = _run(script, config, stdout, shorten=True)
     if status and not interrupted and any(part["cut_data_short"] and not part["stopped"] for part in parts):
-        click.echo("curry: the script may have failed because data was skipped; checking again without skipping", err=True)
+        click.echo(
+            "curry: the script may have failed because data was skipped; checking again without skipping", err=True
+        )
         parts, status, interrupted = _run(script, config, stdout, shorten=False)
     return _outcome(parts, status, interrupted, config)
 
@@ -62,7 +64,16 @@ def _run(script: tuple[str, ...], config: Config, stdout: Any, shorten: bool) ->
         extensions = {"jaxtyping": "curry_contracts.enforcing", "curry_core.handoff.pin": "curry_core.handoff.survey"}
         signals: list[int] = []
         with on_signals(signals.append):
-            launch = Launch(script, config, environment, stdout, command="check", folder=str(folder), shorten=shorten, extensions=extensions)
+            launch = Launch(
+                script,
+                config,
+                environment,
+                stdout,
+                command="check",
+                folder=str(folder),
+                shorten=shorten,
+                extensions=extensions,
+            )
             try:
                 _wait(launch, folder, signals)
                 status = launch.process.poll() or 0
@@ -109,7 +120,9 @@ def _outcome(parts: list[dict], status: int, interrupted: bool, config: Config) 
     elif failed:
         report.summary = f"could not check: the script failed for its own reasons (status {status}) after {ran}."
     elif not trained:
-        report.summary = f"could not check: {reason or 'the script ended without training, as it computed no gradient'}."
+        report.summary = (
+            f"could not check: {reason or 'the script ended without training, as it computed no gradient'}."
+        )
     else:
         report.summary = f"checked {ran}" + (f", until {reason}." if reason else ".")
     looked = any(check.status != "skipped" for check in report.checks) and (steps or report.findings)
@@ -117,7 +130,14 @@ def _outcome(parts: list[dict], status: int, interrupted: bool, config: Config) 
     if not code and (interrupted or failed or not looked):
         code = 2
     handoffs = [row for part in parts for row in part["handoffs"]]
-    return Outcome(report, code, crashes[0] if crashes else None, handoffs, failed, sorted({file for part in parts for file in part["files"]}))
+    return Outcome(
+        report,
+        code,
+        crashes[0] if crashes else None,
+        handoffs,
+        failed,
+        sorted({file for part in parts for file in part["files"]}),
+    )
 
 
 def _compare_ranks(parts: list[dict], config: Config) -> Report:

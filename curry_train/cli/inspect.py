@@ -11,7 +11,9 @@ from curry_train.cli.check import run_check
 from curry_train.cli.output import Output, Refusal, refusing
 
 
-def run_inspect(script: tuple[str, ...], prediction: tuple[str, str] | None, reset: bool, path: Path, output: Output) -> int:
+def run_inspect(
+    script: tuple[str, ...], prediction: tuple[str, str] | None, reset: bool, path: Path, output: Output
+) -> int:
     """0 with a verdict, 1 while the inspection is open, 2 for a step out of order."""
     if reset:
         path.unlink(missing_ok=True)
@@ -27,7 +29,14 @@ def run_inspect(script: tuple[str, ...], prediction: tuple[str, str] | None, res
             if outcome.status == 2 and not outcome.failed:
                 raise Refusal(outcome.report.summary)
             report = Report([outcome.crash] if outcome.crash else [], summary=outcome.report.summary)
-            said = inspection.advance(Trial(outcome.crash, outcome.failed, outcome.handoffs, {file: linecache.getlines(file) for file in outcome.files}))
+            said = inspection.advance(
+                Trial(
+                    outcome.crash,
+                    outcome.failed,
+                    outcome.handoffs,
+                    {file: linecache.getlines(file) for file in outcome.files},
+                )
+            )
     except OutOfOrder as error:
         raise Refusal(str(error)) from None
     with refusing():

@@ -37,7 +37,9 @@ def command_line(script: tuple[str, ...]) -> list[str]:
 
 
 class Launch:
-    def __init__(self, script: tuple[str, ...], config: Config, environment: dict[str, str], stdout: Any, **settings: Any) -> None:
+    def __init__(
+        self, script: tuple[str, ...], config: Config, environment: dict[str, str], stdout: Any, **settings: Any
+    ) -> None:
         settings |= {"id": uuid.uuid4().hex, "parent": os.getpid(), "config": asdict(config)}
         settings["frameworks"] = [entry.name for entry in declared("curry.backends")]
         self.name, self._mark = settings["id"], json.dumps(settings)
@@ -55,7 +57,10 @@ class Launch:
         marked = own.children(recursive=True)
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.create_time() >= own.create_time() and process.environ().get(boot.ENVIRONMENT_KEY) == self._mark:
+                if (
+                    process.create_time() >= own.create_time()
+                    and process.environ().get(boot.ENVIRONMENT_KEY) == self._mark
+                ):
                     marked.append(process)
         for process in marked:
             with suppress(psutil.Error):

@@ -47,7 +47,10 @@ class Output:
         self.json_path, self.html_path, self.style, self.verbose = json_path, html_path, style, verbose
         with refusing():
             table = asdict(load_config())
-            table |= {"select": split_codes(select) or table["select"], "ignore": [*table["ignore"], *split_codes(ignore)]}
+            table |= {
+                "select": split_codes(select) or table["select"],
+                "ignore": [*table["ignore"], *split_codes(ignore)],
+            }
             self.config = parse_config(table | {key: value for key, value in overrides.items() if value})
 
     @property
@@ -55,9 +58,15 @@ class Output:
         """SARIF needs standard output to itself."""
         return sys.stderr if self.style == "sarif" else None
 
-    def emit(self, report: Report, record: Any = None, more: dict[str, Any] | None = None, shown: Container[tuple] = ()) -> None:
+    def emit(
+        self, report: Report, record: Any = None, more: dict[str, Any] | None = None, shown: Container[tuple] = ()
+    ) -> None:
         """`shown` are the findings that were printed as they were raised."""
-        new = [finding for finding in report.sorted().findings if (finding.code, finding.where, finding.severity) not in shown]
+        new = [
+            finding
+            for finding in report.sorted().findings
+            if (finding.code, finding.where, finding.severity) not in shown
+        ]
         text = terminal.render(report, colour=True, skipped=self.verbose, findings=new)
         if not self.verbose and any(check.status == "skipped" for check in report.checks):
             text += " (--verbose says why)"

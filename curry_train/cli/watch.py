@@ -27,11 +27,20 @@ def run_watch(script: tuple[str, ...], record: Path | None, stop_on: tuple[str, 
     folder = record or Path(".curry", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
     shown: set[tuple] = set()
     with tempfile.NamedTemporaryFile(prefix="curry-flags-") as flags:
-        settings = {"command": "watch", "record": str(folder.absolute()), "flags": flags.name, "stop_on": split_codes(stop_on)}
+        settings = {
+            "command": "watch",
+            "record": str(folder.absolute()),
+            "flags": flags.name,
+            "stop_on": split_codes(stop_on),
+        }
         launch = Launch(script, output.config, {}, output.script_stdout, **settings)
         pending, status = b"", None
         # Ctrl-C at a terminal reaches the script by itself.
-        with on_signals(lambda number: launch.process.send_signal(number) if number != signal.SIGINT or not launch.has_terminal else None):
+        with on_signals(
+            lambda number: (
+                launch.process.send_signal(number) if number != signal.SIGINT or not launch.has_terminal else None
+            )
+        ):
             while status is None:
                 with suppress(subprocess.TimeoutExpired):
                     status = launch.process.wait(0.25)

@@ -15,13 +15,17 @@ class CurryCallback(TrainerGuard, TrainerCallback):
         trainer.callback_handler.callbacks.insert(0, self)
         return self
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, train_dataloader: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, train_dataloader: Any, **_: Any
+    ) -> None:
         self._unlogged: dict[str, float] = {}
         dataset, batch = train_dataloader.dataset, None
         # Straight from the dataset: the loader's order must not be touched.
         if hasattr(dataset, "__len__") and not hasattr(train_dataloader.dataset, "_ex_iterable"):
             with keep_random_state(dataset, train_dataloader.collate_fn):
-                batch = train_dataloader.collate_fn([dataset[i] for i in range(min(len(dataset), args.per_device_train_batch_size))])
+                batch = train_dataloader.collate_fn(
+                    [dataset[i] for i in range(min(len(dataset), args.per_device_train_batch_size))]
+                )
             batch = map_leaves(lambda tensor: tensor.to(args.device), dict(batch))
         self.begin(model, [getattr(optimizer, "optimizer", optimizer)], self._unlogged.update, dummy_batch=batch)
 

@@ -34,10 +34,20 @@ def github(report: Report) -> str:
 def sarif(report: Report) -> dict[str, Any]:
     def result(finding: Finding) -> dict[str, Any]:
         places = [
-            {"physicalLocation": {"artifactLocation": {"uri": quote(_relative(at.file))}, "region": {"startLine": at.line}}}
+            {
+                "physicalLocation": {
+                    "artifactLocation": {"uri": quote(_relative(at.file))},
+                    "region": {"startLine": at.line},
+                }
+            }
             for at in filter(None, [finding.at])
         ]
-        return {"ruleId": finding.code, "level": finding.severity, "message": {"text": _text(finding)}, "locations": places}
+        return {
+            "ruleId": finding.code,
+            "level": finding.severity,
+            "message": {"text": _text(finding)},
+            "locations": places,
+        }
 
     rules = [{"id": code} for code in dict.fromkeys(finding.code for finding in report.findings)]
     driver = {"name": "curry", "version": __version__, "rules": rules}

@@ -48,7 +48,9 @@ def _bytes(values: np.ndarray, logarithmic: bool = True) -> str:
 def _charts(attempt: Attempt, report: Report, attempts: int) -> dict[str, Any]:
     order = sorted(range(len(attempt.layers)), key=lambda i: (attempt.layers[i].model, attempt.layers[i].depth))
     count = min(len(attempt.samples), MAX_COLUMNS, max(8, MAX_CELLS // max(1, len(order))))
-    picked: list[Sample] = [attempt.samples[i] for i in np.linspace(0, len(attempt.samples) - 1, count).round().astype(int)]
+    picked: list[Sample] = [
+        attempt.samples[i] for i in np.linspace(0, len(attempt.samples) - 1, count).round().astype(int)
+    ]
 
     def column(name: str) -> np.ndarray:
         return table(picked, name, len(order))[:, order]
@@ -62,12 +64,19 @@ def _charts(attempt: Attempt, report: Report, attempts: int) -> dict[str, Any]:
             "weight": _bytes(np.sqrt(column("weight_sq"))),
             "inactive": _bytes(np.fmax(column("quiet"), column("saturated")) / column("rows"), logarithmic=False),
         }
-    own = [f for f in report.findings if f.code in Flag.__members__ and (attempts < 2 or f"in attempt {attempt.number}" in f.evidence)]
+    own = [
+        f
+        for f in report.findings
+        if f.code in Flag.__members__ and (attempts < 2 or f"in attempt {attempt.number}" in f.evidence)
+    ]
     return {
         "steps": [sample.step for sample in picked],
         "loss": [sample.loss if sample.loss is not None and np.isfinite(sample.loss) else None for sample in picked],
         "layers": names,
         "series": series,
         "logRange": LOG_RANGE,
-        "flags": [{"name": str(f), "family": Flag[f.code].family, "row": rows.get(f.where or ""), "steps": f.steps} for f in own],
+        "flags": [
+            {"name": str(f), "family": Flag[f.code].family, "row": rows.get(f.where or ""), "steps": f.steps}
+            for f in own
+        ],
     }

@@ -36,7 +36,11 @@ def rule_pages() -> list[Page]:
 
 def flag_pages() -> list[Page]:
     def page(flag: Flag) -> Page:
-        text = inspect.getdoc(RULES[flag]) if flag in RULES else _NON_FINITE.format("NaN" if flag is Flag.NAN else "infinite")
+        text = (
+            inspect.getdoc(RULES[flag])
+            if flag in RULES
+            else _NON_FINITE.format("NaN" if flag is Flag.NAN else "infinite")
+        )
         severity = "note" if flag in _NOTES else "warning" if flag in RULES else "error"
         return Page(flag.name, severity, f"{text}\n\nFamily: {flag.family}. {flag.about}")
 

@@ -50,12 +50,16 @@ def tally(report: Report) -> str:
 
 
 def render(report: Report, colour: bool = False, skipped: bool = True, findings: list[Finding] | None = None) -> str:
-    parts = [render_finding(finding, colour) for finding in (report.sorted().findings if findings is None else findings)]
+    parts = [
+        render_finding(finding, colour) for finding in (report.sorted().findings if findings is None else findings)
+    ]
     reasons: dict[str | None, list[str]] = {}
     for check in report.checks if skipped else ():
         if check.status == "skipped":
             reasons.setdefault(check.reason, []).append(check.name)
     if reasons:
-        parts.append(_plain("\n".join(["skipped:", *(f"  {', '.join(names)}: {reason}" for reason, names in reasons.items())])))
+        parts.append(
+            _plain("\n".join(["skipped:", *(f"  {', '.join(names)}: {reason}" for reason, names in reasons.items())]))
+        )
     parts.append(_plain(" ".join(filter(None, ["curry:", report.summary, tally(report) if report.checks else ""]))))
     return "\n\n".join(parts)

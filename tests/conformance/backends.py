@@ -25,7 +25,12 @@ def _forward(fault, x, encoder, head, ops):
 def on_torch(fault=None):
     torch = pytest.importorskip("torch")
     functional = torch.nn.functional
-    ops = {"relu": torch.relu, "cut": torch.Tensor.detach, "drop": functional.dropout, "softmax": lambda x: x.softmax(-1)}
+    ops = {
+        "relu": torch.relu,
+        "cut": torch.Tensor.detach,
+        "drop": functional.dropout,
+        "softmax": lambda x: x.softmax(-1),
+    }
 
     class Net(torch.nn.Module):
         def __init__(self):
@@ -37,9 +42,16 @@ def on_torch(fault=None):
 
     torch.manual_seed(0)
     model = Net()
-    optimizer = torch.optim.Adam((model.head if fault == "missed" else model).parameters(), 1e-9 if fault == "slow" else 3e-2)
+    optimizer = torch.optim.Adam(
+        (model.head if fault == "missed" else model).parameters(), 1e-9 if fault == "slow" else 3e-2
+    )
     loss_fn = (lambda out, y: ((out[:, :1] - y) ** 2).mean()) if fault == "broadcast" else functional.cross_entropy
-    return {"model": model, "optimizer": optimizer, "loss_fn": loss_fn, "dummy_batch": (torch.tensor(X), torch.tensor(Y))}
+    return {
+        "model": model,
+        "optimizer": optimizer,
+        "loss_fn": loss_fn,
+        "dummy_batch": (torch.tensor(X), torch.tensor(Y)),
+    }
 
 
 def _jax_parts(fault):
@@ -48,10 +60,16 @@ def _jax_parts(fault):
     ops["drop"] = lambda h: h * jax.random.bernoulli(jax.random.key(0), 0.5, h.shape)
     optimizer = optax.adam(1e-9 if fault == "slow" else 3e-2)
     if fault == "missed":
-        optimizer = optax.masked(optimizer, lambda tree: jax.tree.map_with_path(lambda path, _: "head" in str(path), tree))
+        optimizer = optax.masked(
+            optimizer, lambda tree: jax.tree.map_with_path(lambda path, _: "head" in str(path), tree)
+        )
 
     def loss_fn(out, y):
-        return ((out[:, :1] - y) ** 2).mean() if fault == "broadcast" else optax.softmax_cross_entropy_with_integer_labels(out, y).mean()
+        return (
+            ((out[:, :1] - y) ** 2).mean()
+            if fault == "broadcast"
+            else optax.softmax_cross_entropy_with_integer_labels(out, y).mean()
+        )
 
     return jax, ops, {"optimizer": optimizer, "loss_fn": loss_fn, "dummy_batch": (X, Y)}
 
@@ -88,7 +106,10 @@ def on_linen(fault=None):
 def on_plain_jax(fault=None):
     _, ops, parts = _jax_parts(fault)
     rng = np.random.default_rng(1)
-    params = {"encoder": {"w": rng.normal(size=(8, 16)).astype("f") / 3}, "head": {"w": rng.normal(size=(16, 5)).astype("f") / 4}}
+    params = {
+        "encoder": {"w": rng.normal(size=(8, 16)).astype("f") / 3},
+        "head": {"w": rng.normal(size=(16, 5)).astype("f") / 4},
+    }
 
     def apply(params, x):
         return _forward(fault, x, lambda h: h @ params["encoder"]["w"], lambda h: h @ params["head"]["w"], ops)

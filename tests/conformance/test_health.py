@@ -6,10 +6,10 @@ from functools import cache
 
 import numpy as np
 import pytest
-from recipes import HEALTHY, SICK, TRAINERS, TWINS, batches_of, weights_of
 
 import curry_train as curry
 from curry_core.record.reader import read_record
+from recipes import HEALTHY, SICK, TRAINERS, TWINS, batches_of, weights_of
 
 
 @pytest.fixture(params=TRAINERS)
@@ -30,7 +30,10 @@ def test_each_flag_fires_and_its_twin_is_quiet(backend, flag, tmp_path):
     assert flag in [finding.code for finding in curry.diagnose(tmp_path)]
     twin = healthy_report(backend) if TWINS[flag] is HEALTHY else TRAINERS[backend](TWINS[flag])[0].report()
     assert [f.code for f in twin.findings if f.severity != "note" or f.code == flag] == []
-    assert flag == "VANISHING" or {check.name: check.status for check in twin.checks}[flag] in ("passed", "skipped" * (flag == "SATURATED"))
+    assert flag == "VANISHING" or {check.name: check.status for check in twin.checks}[flag] in (
+        "passed",
+        "skipped" * (flag == "SATURATED"),
+    )
 
 
 def test_nan_names_its_exact_step_and_nothing_after(backend):

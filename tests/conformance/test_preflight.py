@@ -3,9 +3,9 @@
 import warnings
 
 import pytest
-from conformance.backends import BUILDERS
 
 import curry_train as curry
+from conformance.backends import BUILDERS
 
 pytestmark = pytest.mark.parametrize("build", BUILDERS)
 
@@ -18,7 +18,14 @@ def test_a_healthy_model_passes_after_a_real_look(build):
     result = curry.run_preflight(**build())
     assert (result, result.warnings) == ([], [])
     passed = {check.name for check in result.report.checks if check.status == "passed"}
-    assert {"gradient-cut", "initial-loss", "output-shape", "dropout-in-eval", "samples-mixed", "optimizer-misses-parameter"} <= passed
+    assert {
+        "gradient-cut",
+        "initial-loss",
+        "output-shape",
+        "dropout-in-eval",
+        "samples-mixed",
+        "optimizer-misses-parameter",
+    } <= passed
 
 
 @pytest.mark.parametrize(
@@ -66,7 +73,9 @@ def test_an_assert_without_a_batch_says_that_it_did_not_look(build):
 def test_a_batch_that_crashes_is_an_error(build):
     parts = build()
     x, y = parts["dummy_batch"]
-    assert [error.code for error in curry.run_preflight(**parts | {"dummy_batch": (x[:, :7], y)})] == ["wrong-dimension"]
+    assert [error.code for error in curry.run_preflight(**parts | {"dummy_batch": (x[:, :7], y)})] == [
+        "wrong-dimension"
+    ]
 
 
 def test_overfitting_one_batch(build):

@@ -14,7 +14,9 @@ def load(tmp_path, monkeypatch):
     return lambda data: (tmp_path / "pyproject.toml").write_bytes(data) and load_config()
 
 
-@pytest.mark.parametrize("data", [TEXT.encode(), TEXT.replace("\n", "\r\n").encode("utf-8-sig")], ids=["clean", "windows"])
+@pytest.mark.parametrize(
+    "data", [TEXT.encode(), TEXT.replace("\n", "\r\n").encode("utf-8-sig")], ids=["clean", "windows"]
+)
 def test_a_file_in_a_folder_above_is_read(load, data):
     config = load(data)
     assert (config.enables("DEAD"), config.enables("NAN"), config.thresholds.dead_share) == (False, True, 0.5)

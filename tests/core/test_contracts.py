@@ -13,10 +13,16 @@ from hypothesis import strategies as st
 import curry_train as curry
 from curry_core.handoff.spec import SpecError, match_shape, parse_shape
 
-SINGLE = st.sampled_from(["a", "b", "c", "2", "1", "#a", "#b", "#2", "_", "_x", "rows=a", "n=3", "a+1", "2*a", "{k}", "#a-1"])
+SINGLE = st.sampled_from(
+    ["a", "b", "c", "2", "1", "#a", "#b", "#2", "_", "_x", "rows=a", "n=3", "a+1", "2*a", "{k}", "#a-1"]
+)
 MANY = st.sampled_from(["", "", "...", "*v", "*#v", "#*v", "*w", "*_"])
-AXES = st.tuples(st.lists(SINGLE, max_size=2), MANY, st.lists(SINGLE, max_size=1)).map(lambda p: " ".join([*p[0], p[1], *p[2]]))
-ARRAYS = st.builds(np.zeros, st.lists(st.integers(1, 3), max_size=3), st.sampled_from(["float32", "float32", "float64", "int32"]))
+AXES = st.tuples(st.lists(SINGLE, max_size=2), MANY, st.lists(SINGLE, max_size=1)).map(
+    lambda p: " ".join([*p[0], p[1], *p[2]])
+)
+ARRAYS = st.builds(
+    np.zeros, st.lists(st.integers(1, 3), max_size=3), st.sampled_from(["float32", "float32", "float64", "int32"])
+)
 KINDS = st.sampled_from([jaxtyping.Shaped, jaxtyping.Shaped, jaxtyping.Num, jaxtyping.Float, jaxtyping.Float32])
 
 
@@ -24,7 +30,9 @@ def accepts(decorate, annotations, arrays):
     def function(first, x, y, k):
         return arrays[2]
 
-    function.__annotations__ = dict(zip(["x", "y", "return"], annotations)) | {"first": jaxtyping.Shaped[np.ndarray, "a"]}
+    function.__annotations__ = dict(zip(["x", "y", "return"], annotations)) | {
+        "first": jaxtyping.Shaped[np.ndarray, "a"]
+    }
     try:
         checked = decorate(function)
         for _ in range(2):  # the second call takes the cached path
@@ -38,9 +46,14 @@ def accepts(decorate, annotations, arrays):
 @given(st.lists(st.tuples(KINDS, AXES, ARRAYS), min_size=3, max_size=3), st.integers(0, 7))
 def test_checked_agrees_with_jaxtyping(parts, loosened):
     # Loosening some of the three lets enough examples pass for both verdicts to be common.
-    annotations = [jaxtyping.Shaped[np.ndarray, "*#v"] if loosened >> i & 1 else kind[np.ndarray, axes] for i, (kind, axes, _) in enumerate(parts)]
+    annotations = [
+        jaxtyping.Shaped[np.ndarray, "*#v"] if loosened >> i & 1 else kind[np.ndarray, axes]
+        for i, (kind, axes, _) in enumerate(parts)
+    ]
     arrays = [array for *_, array in parts]
-    assert accepts(curry.checked, annotations, arrays) == accepts(jaxtyping.jaxtyped(typechecker=beartype), annotations, arrays)
+    assert accepts(curry.checked, annotations, arrays) == accepts(
+        jaxtyping.jaxtyped(typechecker=beartype), annotations, arrays
+    )
 
 
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
@@ -68,7 +81,12 @@ def test_handoff_returns_its_tensor_or_says_what_differs():
     assert curry.handoff("x", x, shape=(None, 3), dtype="torch.float32", device="cpu") is x
     with pytest.raises(curry.HandoffError) as raised:
         curry.handoff("x", x, shape=(..., 4))
-    assert (raised.value.tag, raised.value.axis, raised.value.hypothesis, raised.value.actual) == ("x", 1, "H1", ((2, 3), "float32", "cpu"))
+    assert (raised.value.tag, raised.value.axis, raised.value.hypothesis, raised.value.actual) == (
+        "x",
+        1,
+        "H1",
+        ((2, 3), "float32", "cpu"),
+    )
     for wrong in ({"dtype": np.int64}, {"device": "cuda"}):
         with pytest.raises(curry.HandoffError, match="H2"):
             curry.handoff("x", x, **wrong)

@@ -12,7 +12,9 @@ DATA = np.random.default_rng(0).normal(3, 2, size=(300, 5))
 
 
 def codes(train, validation, **more):
-    result = curry.run_preflight(train_pipeline=train, val_pipeline=validation, asserts=["no_leak_in_data_pipeline"], **more)
+    result = curry.run_preflight(
+        train_pipeline=train, val_pipeline=validation, asserts=["no_leak_in_data_pipeline"], **more
+    )
     assert not result.skipped
     return [error.code for error in result]
 

@@ -18,7 +18,9 @@ def trial(tmp_path):
 
     def make(error=None, declared=(), lines=LINES, found=()):
         at, noticed = Location(str(file), 1), Location(str(file), 2)
-        crash = error and Finding("", "", at, evidence=(error,), detail="H1", noticed_at=noticed, survey=(*declared, *found))
+        crash = error and Finding(
+            "", "", at, evidence=(error,), detail="H1", noticed_at=noticed, survey=(*declared, *found)
+        )
         return Trial(crash, bool(error), list(declared), {"train.py": lines})
 
     return make

@@ -70,7 +70,9 @@ def plugins():
         manager.unregister(name=name)
 
 
-@pytest.mark.parametrize(("kind", "codes"), [(Kind.COPY, []), (Kind.SOFTMAX, ["softmax-before-cross-entropy"]), (Kind.CUT, ["gradient-cut"])])
+@pytest.mark.parametrize(
+    ("kind", "codes"), [(Kind.COPY, []), (Kind.SOFTMAX, ["softmax-before-cross-entropy"]), (Kind.CUT, ["gradient-cut"])]
+)
 def test_the_same_rules_judge_a_third_backend(kind, codes):
     assert [error.code for error in curry.run_preflight(ToyModel([Kind.MATMUL, kind, Kind.CROSS_ENTROPY]))] == codes
 
@@ -86,7 +88,9 @@ def test_a_model_that_no_backend_knows_is_skipped():
         curry.assert_train_eval_mode_clean("model")
 
 
-@pytest.mark.parametrize("module", ["curry_train", "curry_train.cli", "curry_train.integrations.pytest_plugin", "curry_core.script.boot"])
+@pytest.mark.parametrize(
+    "module", ["curry_train", "curry_train.cli", "curry_train.integrations.pytest_plugin", "curry_core.script.boot"]
+)
 def test_importing_pulls_in_no_framework(module):
     code = f"import sys, {module}; print(*sorted({{'torch', 'jax', 'numpy', 'jaxtyping'}} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"

@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from simulated import write_record
 
 import curry_train as curry
 from curry_core.health.schedule import next_sample
 from curry_core.record.reader import read_record
 from curry_train.report.html import render_page
+from simulated import write_record
 
 FIXTURE = Path(__file__).with_name("record_format_1")
 (FILE,) = FIXTURE.glob("*.jsonl")
@@ -21,7 +21,10 @@ def codes(folder, **more):
 
 def test_a_record_of_format_1_opens_whole():
     (attempt,) = read_record(FIXTURE)
-    assert ([layer.name for layer in attempt.layers], len(attempt.samples)) == (["layers.0", "layers.1", "layers.2"], 16)
+    assert ([layer.name for layer in attempt.layers], len(attempt.samples)) == (
+        ["layers.0", "layers.1", "layers.2"],
+        16,
+    )
     assert codes(FIXTURE) == ["DEAD"]
 
 
@@ -34,15 +37,27 @@ def test_a_torn_last_line_is_tolerated(tmp_path):
     assert codes(tmp_path) == ["DEAD"]
 
 
-@pytest.mark.parametrize(("old", "new", "message"), [(b'record":1', b'record":2', "newer curry"), (b'"step":3', b"\0\0", "damaged at line")])
+@pytest.mark.parametrize(
+    ("old", "new", "message"), [(b'record":1', b'record":2', "newer curry"), (b'"step":3', b"\0\0", "damaged at line")]
+)
 def test_a_newer_or_damaged_record_gets_a_clear_message(old, new, message, tmp_path):
     (tmp_path / FILE.name).write_bytes(FILE.read_bytes().replace(old, new))
     with pytest.raises(curry.RecordError, match=message):
         curry.diagnose(tmp_path)
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.integers(0, 2500), st.integers(0, 9), st.sampled_from([b"", b"null", b"-1", b"1e99", b'"x"', b"[]", b"{}", b"\n", b"9"]))
+@settings(
+    max_examples=150,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(
+    st.integers(0, 2500),
+    st.integers(0, 9),
+    st.sampled_from([b"", b"null", b"-1", b"1e99", b'"x"', b"[]", b"{}", b"\n", b"9"]),
+)
 def test_any_damage_is_read_or_refused(tmp_path, start, length, patch):
     data = FILE.read_bytes()
     (tmp_path / FILE.name).write_bytes(data[:start] + patch + data[start + length :])

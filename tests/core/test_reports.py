@@ -3,7 +3,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from simulated import write_record
 
 import curry_train as curry
 from curry_core.finding import Finding, Report, Severity
@@ -11,9 +10,12 @@ from curry_core.record.reader import read_record
 from curry_core.source import Location
 from curry_train.report import ci, reference, terminal
 from curry_train.report.html import render_page
+from simulated import write_record
 
 MARKUP = "</script><img src=x onerror=alert(1)>"
-REPORT = Report([Finding("50%\n::error::x \x1b[2J", "fix", Location("a,b é.py", 3), code="gradient-cut", severity=Severity.ERROR)])
+REPORT = Report(
+    [Finding("50%\n::error::x \x1b[2J", "fix", Location("a,b é.py", 3), code="gradient-cut", severity=Severity.ERROR)]
+)
 
 
 def test_users_text_stays_text():
@@ -23,7 +25,10 @@ def test_users_text_stays_text():
 
 def test_sarif_places_a_finding():
     (result,) = ci.sarif(REPORT)["runs"][0]["results"]
-    assert result["locations"][0]["physicalLocation"] == {"artifactLocation": {"uri": "a%2Cb%20%C3%A9.py"}, "region": {"startLine": 3}}
+    assert result["locations"][0]["physicalLocation"] == {
+        "artifactLocation": {"uri": "a%2Cb%20%C3%A9.py"},
+        "region": {"startLine": 3},
+    }
 
 
 def test_flags_have_their_words():
@@ -34,7 +39,9 @@ def test_flags_have_their_words():
 
 @pytest.mark.parametrize(("name", "pages"), [("rules", reference.rule_pages), ("flags", reference.flag_pages)])
 def test_the_reference_is_up_to_date(name, pages):
-    assert (Path(__file__).parents[2] / "docs" / f"{name}.md").read_text() == reference.as_markdown(name.title(), pages())
+    assert (Path(__file__).parents[2] / "docs" / f"{name}.md").read_text() == reference.as_markdown(
+        name.title(), pages()
+    )
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
@@ -43,7 +50,9 @@ def test_the_page_works_in_a_real_browser(scheme, tmp_path):
     if not (chromium := shutil.which("chromium") or os.environ.get("CHROMIUM")):
         pytest.skip("needs Chromium")
     write_record(tmp_path, layers=1000, steps=300, prefix=MARKUP)
-    (file := tmp_path / "report.html").write_text(render_page(curry.diagnose(tmp_path).report, read_record(tmp_path)), encoding="utf-8")
+    (file := tmp_path / "report.html").write_text(
+        render_page(curry.diagnose(tmp_path).report, read_record(tmp_path)), encoding="utf-8"
+    )
     with playwright.sync_playwright() as tool:
         page = tool.chromium.launch(executable_path=chromium).new_page(color_scheme=scheme)
         trouble = []

@@ -1,4 +1,5 @@
 import pytest
+
 from running import curry, edited
 
 LINEN = """
@@ -122,13 +123,18 @@ w, key = jnp.ones((6, 2)).at[0, 0].set(2), jax.random.key(0)
 
 
 def test_a_scan_over_the_whole_run_is_broken_off(tmp_path):
-    source = PLAIN + "jax.lax.fori_loop(0, 10**9, lambda i, w: step(w, jax.random.fold_in(key, i)), w)\nprint('PUBLISHED')"
+    source = (
+        PLAIN + "jax.lax.fori_loop(0, 10**9, lambda i, w: step(w, jax.random.fold_in(key, i)), w)\nprint('PUBLISHED')"
+    )
     ran = curry(tmp_path, "check", source=source)
     assert (ran.status, "PUBLISHED" in ran.output, "Traceback" in ran.output) == (0, False, False), ran.output
 
 
 def test_a_loss_that_cannot_be_traced_still_runs_and_is_skipped(tmp_path):
-    source = edited(PLAIN, "** 2).mean())", "** 2).mean() if w.sum() > -99 else 0.0)") + "for k in jax.random.split(key, 50):\n    print('STEP')\n    w = step(w, k)"
+    source = (
+        edited(PLAIN, "** 2).mean())", "** 2).mean() if w.sum() > -99 else 0.0)")
+        + "for k in jax.random.split(key, 50):\n    print('STEP')\n    w = step(w, k)"
+    )
     ran = curry(tmp_path, "check", "--steps", "5", "train.py", source=source)
     assert (ran.status, ran.status_of("gradient-cut")) == (0, "skipped"), ran.output
     assert "checked 5 steps" in ran.report["summary"]
@@ -136,11 +142,16 @@ def test_a_loss_that_cannot_be_traced_still_runs_and_is_skipped(tmp_path):
 
 def test_orbax_writes_nothing(tmp_path):
     save = "import os, orbax.checkpoint as ocp\nsaver = ocp.StandardCheckpointer()\nfor k in jax.random.split(key, 50):\n    w = step(w, k)\n"
-    ran = curry(tmp_path, "check", source=PLAIN + save + "    saver.save(os.path.abspath('saved'), {'w': w}, force=True)")
+    ran = curry(
+        tmp_path, "check", source=PLAIN + save + "    saver.save(os.path.abspath('saved'), {'w': w}, force=True)"
+    )
     assert (ran.status, [path.name for path in tmp_path.iterdir()]) == (0, ["train.py"]), ran.output
 
 
 def test_a_twin_step_does_not_repeat_the_scripts_callbacks(tmp_path):
-    source = PLAIN + "f = jax.jit(lambda w, k: (jax.debug.print('ONCE'), step(w, k))[1], donate_argnums=0)\nfor k in jax.random.split(key, 9):\n    w = f(w, k)"
+    source = (
+        PLAIN
+        + "f = jax.jit(lambda w, k: (jax.debug.print('ONCE'), step(w, k))[1], donate_argnums=0)\nfor k in jax.random.split(key, 9):\n    w = f(w, k)"
+    )
     ran = curry(tmp_path, "watch", source=source)
     assert (ran.output.count("ONCE"), ran.status_of("NAN")) == (9, "passed"), ran.output

@@ -12,7 +12,9 @@ def total(x: Float[Array, "n 3"]) -> Float[Array, ""]:
     return curry.handoff("x", x, shape="n 3", dtype=jnp.float32, device="cpu").sum()
 
 
-@pytest.mark.parametrize("transform", [jax.jit, jax.grad, lambda f: lambda x: jax.vmap(f)(x[None])], ids=["jit", "grad", "vmap"])
+@pytest.mark.parametrize(
+    "transform", [jax.jit, jax.grad, lambda f: lambda x: jax.vmap(f)(x[None])], ids=["jit", "grad", "vmap"]
+)
 def test_contracts_check_under_transforms(transform):
     assert transform(total)(jnp.ones((2, 3))).sum() == total(jnp.ones((2, 3)))
     with pytest.raises(curry.HandoffError, match="3 is expected"):
@@ -39,7 +41,9 @@ def test_a_survey_walks_upstream_inside_jit():
     assert survey.findings[0].at.text.strip() == "h = x.mean(0)"
 
 
-@pytest.mark.parametrize("build", [lambda: nnx.Linear(40_000, 40_000, rngs=nnx.Rngs(0)), lambda: linen.Dense(40_000)], ids=["nnx", "linen"])
+@pytest.mark.parametrize(
+    "build", [lambda: nnx.Linear(40_000, 40_000, rngs=nnx.Rngs(0)), lambda: linen.Dense(40_000)], ids=["nnx", "linen"]
+)
 def test_check_shapes_allocates_nothing(build):
     result = curry.check_shapes(build, "batch 40000")
     assert [check.status for check in result.report.checks] == ["passed"] * 4, result

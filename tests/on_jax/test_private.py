@@ -8,7 +8,9 @@ from curry_jax import private
 
 def test_the_tracing_state():
     seen = []
-    jax.vmap(lambda x: seen.append((private.is_eager(), private.is_unbatched_eager(), private.unbatched(x).shape)) or x)(jnp.ones(3))
+    jax.vmap(
+        lambda x: seen.append((private.is_eager(), private.is_unbatched_eager(), private.unbatched(x).shape)) or x
+    )(jnp.ones(3))
     jax.jit(lambda x: seen.append((private.is_unbatched_eager(), private.is_of_current_trace(x))) or x)(1.0)
     jax.pmap(lambda x: seen.append(private.named_axes()) or x, "d")(jnp.ones(1))
     assert (private.is_eager(), seen) == (True, [(False, True, (3,)), (False, True), {"d": 1}])

@@ -1,4 +1,5 @@
 import pytest
+
 from on_torch.scripts import BY_HAND, CLASSIFIER, LANGUAGE_MODEL, WORKERS
 from running import curry, edited
 
@@ -59,7 +60,9 @@ def test_a_fault_gives_one_finding_on_its_line(fault, tmp_path):
     assert ran.status == (ran.alarms[0]["severity"] == "error")
 
 
-@pytest.mark.parametrize("script", [CLASSIFIER, LANGUAGE_MODEL, BY_HAND, WORKERS], ids=["classifier", "lm", "by-hand", "workers"])
+@pytest.mark.parametrize(
+    "script", [CLASSIFIER, LANGUAGE_MODEL, BY_HAND, WORKERS], ids=["classifier", "lm", "by-hand", "workers"]
+)
 def test_the_healthy_twin_passes_the_same_rules(script, tmp_path):
     ran = curry(tmp_path, "check", source=script)
     assert (ran.status, ran.codes) == (0, []), ran.output

@@ -7,6 +7,7 @@ import time
 
 import psutil
 import pytest
+
 from on_torch.scripts import BY_HAND, CLASSIFIER
 from running import CURRY, curry, edited
 
@@ -71,7 +72,9 @@ def test_no_child_survives(tmp_path):
 def test_a_signal_ends_the_check_without_a_save(project, number):
     source = "import time, torch\ntry:\n    print('READY', flush=True)\n    time.sleep(60)\nfinally:\n    torch.save({}, 'best.pt')\n"
     (project / "train.py").write_text(source)
-    process = subprocess.Popen([*CURRY, "check", "train.py"], cwd=project, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    process = subprocess.Popen(
+        [*CURRY, "check", "train.py"], cwd=project, stdout=subprocess.PIPE, text=True, start_new_session=True
+    )
     assert process.stdout.readline() == "READY\n"
     os.killpg(process.pid, number)
     began = time.monotonic()
@@ -81,7 +84,14 @@ def test_a_signal_ends_the_check_without_a_save(project, number):
 
 
 def test_steps_is_exact(tmp_path):
-    ran = curry(tmp_path, "check", "--steps", "27", "train.py", source=edited(CLASSIFIER, "        optimizer.step()", "        print('STEP')\n        optimizer.step()"))
+    ran = curry(
+        tmp_path,
+        "check",
+        "--steps",
+        "27",
+        "train.py",
+        source=edited(CLASSIFIER, "        optimizer.step()", "        print('STEP')\n        optimizer.step()"),
+    )
     assert ran.output.count("STEP") == 27
 
 
@@ -111,11 +121,15 @@ def test_stdin_sitecustomize_os_exit_and_a_module(tmp_path):
 
 
 def test_a_line_can_ignore_a_rule(tmp_path):
-    source = edited(CLASSIFIER, "self.head(h)", "self.head(h).softmax(1)  # curry: ignore[softmax-before-cross-entropy]")
+    source = edited(
+        CLASSIFIER, "self.head(h)", "self.head(h).softmax(1)  # curry: ignore[softmax-before-cross-entropy]"
+    )
     assert curry(tmp_path, "check", source=source).codes == []
 
 
 def test_annotations_are_enforced_without_the_decorator(tmp_path):
-    source = "from jaxtyping import Float\n" + edited(CLASSIFIER, "(self, x):", '(self, x: Float[torch.Tensor, "b 12"]) -> Float[torch.Tensor, "b N"]:')
+    source = "from jaxtyping import Float\n" + edited(
+        CLASSIFIER, "(self, x):", '(self, x: Float[torch.Tensor, "b 12"]) -> Float[torch.Tensor, "b N"]:'
+    )
     assert curry(tmp_path, "check", source=source.replace("b N", "b 4")).status_of("output-shape") == "passed"
     assert "return self.head" in curry(tmp_path, "check", source=source.replace("b N", "b 5")).blamed("output-shape")

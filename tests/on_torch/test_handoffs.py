@@ -4,16 +4,18 @@ import pickle
 import pytest
 import torch
 from jaxtyping import Float, Int
-from on_torch.scripts import CLASSIFIER
-from running import curry as run
-from running import edited
 from torch import Tensor, nn
 
 import curry_train as curry
+from on_torch.scripts import CLASSIFIER
+from running import curry as run
+from running import edited
 
 
 @curry.checked
-def project(x: Float[Tensor, "batch d"], w: Float[Tensor, "d out"], bias: "Float[Tensor, 'out'] | None" = None) -> Float[Tensor, "batch out"]:
+def project(
+    x: Float[Tensor, "batch d"], w: Float[Tensor, "d out"], bias: "Float[Tensor, 'out'] | None" = None
+) -> Float[Tensor, "batch out"]:
     return x @ w
 
 
@@ -54,7 +56,10 @@ def test_contracts_check_under_a_full_graph_and_leave_nothing_in_it():
     for size in range(2, 14):
         compiled(torch.ones(size, 3), torch.ones(3, 4))
     assert len(graphs) == 2
-    assert [node.name for node in graphs[0].graph.nodes if node.op.startswith("call")] in (["matmul"], ["_curry_result"])
+    assert [node.name for node in graphs[0].graph.nodes if node.op.startswith("call")] in (
+        ["matmul"],
+        ["_curry_result"],
+    )
     with pytest.raises(Exception, match="d = 3, from x"):
         compiled(torch.ones(2, 3), torch.ones(5, 4))
 
@@ -66,7 +71,10 @@ def test_a_survey_walks_upstream_and_raises_the_error_as_it_was():
         nn.Conv1d(16, 8, 3)(vectors.tanh())
     (finding,) = survey.findings
     assert (finding.detail, finding.at.text.split()[0]) == ("H1", "vectors")
-    assert {row["tag"]: row["status"] for row in finding.survey}.items() >= {"tokens": "matching", "Embedding": "diverged"}.items()
+    assert {row["tag"]: row["status"] for row in finding.survey}.items() >= {
+        "tokens": "matching",
+        "Embedding": "diverged",
+    }.items()
     assert 'curry.handoff("vectors", vectors, shape=(None, 16, None))' in finding.remediation
 
 

@@ -2,10 +2,10 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
-from running import curry as run
 
 import curry_train as curry
 from curry_train.integrations.lightning import CurryCallback
+from running import curry as run
 
 SCRIPT = """
 import lightning, torch

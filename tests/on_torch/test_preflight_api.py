@@ -34,9 +34,22 @@ class Busy(nn.Module):
 
 
 def everything(model, optimizer, loader):
-    tensors = [*model.state_dict().values(), *(p.grad for p in model.parameters()), model.total, torch.get_rng_state(), loader.generator.get_state()]
+    tensors = [
+        *model.state_dict().values(),
+        *(p.grad for p in model.parameters()),
+        model.total,
+        torch.get_rng_state(),
+        loader.generator.get_state(),
+    ]
     tensors += [value for state in optimizer.state.values() for value in state.values()]
-    return [t.numpy().tobytes() for t in tensors], model.calls, model.seen[:], [m.training for m in model.modules()], random.getstate(), np.random.get_state()[1].tobytes()
+    return (
+        [t.numpy().tobytes() for t in tensors],
+        model.calls,
+        model.seen[:],
+        [m.training for m in model.modules()],
+        random.getstate(),
+        np.random.get_state()[1].tobytes(),
+    )
 
 
 @pytest.mark.parametrize("loss_fn", [F.cross_entropy, lambda out, y: out @ out], ids=["passes", "raises"])
@@ -46,7 +59,9 @@ def test_it_leaves_no_trace(loss_fn):
     model(torch.randn(4, 6)).sum().backward()
     optimizer.step()
     model.layers[1].eval()
-    loaders = [DataLoader(TensorDataset(torch.randn(30, 6)), 4, shuffle=True, generator=torch.Generator()) for _ in range(2)]
+    loaders = [
+        DataLoader(TensorDataset(torch.randn(30, 6)), 4, shuffle=True, generator=torch.Generator()) for _ in range(2)
+    ]
     before = everything(model, optimizer, loaders[0])
     result = curry.run_preflight(model, optimizer, loss_fn, None, *loaders)
     assert everything(model, optimizer, loaders[0]) == before
@@ -57,8 +72,14 @@ def test_it_leaves_no_trace(loss_fn):
 def test_all_problems_come_at_once_in_order():
     model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 3), nn.Softmax(1))
     data = torch.randn(40, 6)
-    result = curry.run_preflight(model, torch.optim.SGD(model[1].parameters()), F.cross_entropy, Busy().dummy_batch, data, data[:9])
-    assert [error.code for error in result] == ["softmax-before-cross-entropy", "train-validation-overlap", "optimizer-misses-parameter"]
+    result = curry.run_preflight(
+        model, torch.optim.SGD(model[1].parameters()), F.cross_entropy, Busy().dummy_batch, data, data[:9]
+    )
+    assert [error.code for error in result] == [
+        "softmax-before-cross-entropy",
+        "train-validation-overlap",
+        "optimizer-misses-parameter",
+    ]
     assert "3 errors" in str(result) and "<article" in result._repr_html_()
 
 
@@ -129,7 +150,9 @@ def test_a_subclass_input_and_a_model_that_cannot_be_copied():
     model = nn.Sequential(nn.Linear(6, 3), nn.Softmax(1))
     model.stream = (n for n in itertools.count())
     x, y = Busy().dummy_batch()
-    assert [e.code for e in curry.run_preflight(model, None, F.cross_entropy, (x.as_subclass(Tagged), y))] == ["softmax-before-cross-entropy"]
+    assert [e.code for e in curry.run_preflight(model, None, F.cross_entropy, (x.as_subclass(Tagged), y))] == [
+        "softmax-before-cross-entropy"
+    ]
 
 
 def test_the_pytest_fixture_fails_with_the_report(preflight):

@@ -3,15 +3,34 @@
 import sys
 
 import pytest
+
+from curry_core.record.reader import read_record
 from on_torch.scripts import TWO_RANKS
 from running import curry, edited
 
-from curry_core.record.reader import read_record
-
-LAUNCH = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "train.py"]
+LAUNCH = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node",
+    "2",
+    "--rdzv-backend",
+    "c10d",
+    "--rdzv-endpoint",
+    "127.0.0.1:0",
+    "--local-addr",
+    "127.0.0.1",
+    "train.py",
+]
 WRAP = "nn.parallel.DistributedDataParallel(net)"
 BY_HAND = "        for p in model.parameters():\n            dist.all_reduce(p.grad)\n        optimizer.step()"
-SHARDED = edited(TWO_RANKS, WRAP, "fully_shard(net)", "from torch import nn", "from torch import nn\nfrom torch.distributed.fsdp import fully_shard")
+SHARDED = edited(
+    TWO_RANKS,
+    WRAP,
+    "fully_shard(net)",
+    "from torch import nn",
+    "from torch import nn\nfrom torch.distributed.fsdp import fully_shard",
+)
 FAULTS = {
     "gradient-sync-bypassed": ("model(xb)", "model.module(xb)"),
     "sampler-epoch-not-set": ("    sampler.set_epoch(epoch)\n", ""),

@@ -1,8 +1,8 @@
 import pytest
 import torch
-from running import curry as run
 
 from curry_train.integrations.transformers import CurryCallback
+from running import curry as run
 
 TRAINER = """
 import torch, transformers
@@ -40,7 +40,9 @@ def test_an_unmodified_script_is_quiet(source, command, check, tmp_path):
 
 
 def test_labels_shifted_twice_are_found_on_the_users_line(tmp_path):
-    ran = run(tmp_path, "check", source=TRAINER.replace('"labels": row[:-1]', '"labels": row[1:]') + "make('out').train()")
+    ran = run(
+        tmp_path, "check", source=TRAINER.replace('"labels": row[:-1]', '"labels": row[1:]') + "make('out').train()"
+    )
     assert "train()" in ran.blamed("labels-not-shifted")
 
 

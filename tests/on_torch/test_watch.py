@@ -3,13 +3,13 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from on_torch.scripts import BY_HAND
-from running import curry as run
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import curry_train as curry
 from curry_core.record.reader import read_record
+from on_torch.scripts import BY_HAND
+from running import curry as run
 
 
 def build(device="cpu", **options):
@@ -48,7 +48,9 @@ def test_an_unsampled_step_adds_one_reduction_and_a_sample_one_transfer(monkeypa
         with Counting() as unsampled:
             step(model, optimizer)
         assert len(transfers) == 1
-    assert sorted(op for op in unsampled.ops if op != "detach") == sorted([*(op for op in bare.ops if op != "detach"), "sum"])
+    assert sorted(op for op in unsampled.ops if op != "detach") == sorted(
+        [*(op for op in bare.ops if op != "detach"), "sum"]
+    )
     assert sampled.ops.count("_local_scalar_dense") == bare.ops.count("_local_scalar_dense")
 
 
@@ -120,15 +122,26 @@ def test_tied_and_sparse_weights(tmp_path):
         optimizer.step()
     (attempt,) = read_record(tmp_path)
     assert [layer.name for layer in attempt.layers] == ["bag", "a"]
-    assert attempt.samples[0].columns["gradient_sq"][0] == pytest.approx(float(model["bag"].weight.grad.to_dense().square().sum()), rel=1e-4)
+    assert attempt.samples[0].columns["gradient_sq"][0] == pytest.approx(
+        float(model["bag"].weight.grad.to_dense().square().sum()), rel=1e-4
+    )
 
 
 def test_the_command_watches_a_hand_written_update_and_exits_as_the_script_does(tmp_path):
-    ran = run(tmp_path, "watch", "--record", "record", "train.py", source=BY_HAND.replace("0.1 *", "1e-7 *") + "raise SystemExit(7)")
+    ran = run(
+        tmp_path,
+        "watch",
+        "--record",
+        "record",
+        "train.py",
+        source=BY_HAND.replace("0.1 *", "1e-7 *") + "raise SystemExit(7)",
+    )
     assert (ran.status, ran.codes, ran.output.count("warning[STALLED]")) == (7, ["STALLED"], 1), ran.output
     assert run(tmp_path, "diagnose", "record").codes == ["STALLED"]
 
 
 def test_the_record_survives_kill_9(tmp_path):
-    ran = run(tmp_path, "watch", "--record", "record", "train.py", source=BY_HAND + "import os; os.kill(os.getpid(), 9)")
+    ran = run(
+        tmp_path, "watch", "--record", "record", "train.py", source=BY_HAND + "import os; os.kill(os.getpid(), 9)"
+    )
     assert (ran.status, ran.status_of("STALLED")) == (137, "passed")

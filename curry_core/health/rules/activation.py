@@ -24,7 +24,8 @@ def dead(window: Window) -> Iterator[Finding]:
         shares = [
             sample.masks["silent"][index].bit_count() / max(1, layer.channels)
             for sample, count, share in zip(window.recent, rows[:, index], quiet[:, index])
-            if index in sample.masks.get("silent", {}) and (count >= FEWEST_ROWS or (share == 1 and layer.channels >= 16))
+            if index in sample.masks.get("silent", {})
+            and (count >= FEWEST_ROWS or (share == 1 and layer.channels >= 16))
         ]
         bits, covered = pooled.get(index, (0, 0))
         shares += [bits.bit_count() / max(1, layer.channels)] * 2 * bool(covered >= 2 * FEWEST_ROWS)
@@ -43,4 +44,6 @@ def saturated(window: Window) -> Iterator[Finding]:
     for index in np.flatnonzero((shares >= window.limits.saturated_share).sum(0) >= 2).tolist():
         if (layer := window.layers[index]).hidden:
             evidence = f"{np.nanmax(shares[:, index]):.0%} of its outputs pass almost no gradient"
-            yield window.finding(Flag.SATURATED, index, f"the {layer.activation} after {layer.name} is saturated", evidence)
+            yield window.finding(
+                Flag.SATURATED, index, f"the {layer.activation} after {layer.name} is saturated", evidence
+            )

@@ -17,14 +17,20 @@ def dead_channels(window: Window) -> Iterator[Finding]:
     layers commonly lose that much; from `dead_channel_warning_share` it is a warning.
     """
     window.measured(window.column("quiet"), "activations", NO_ACTIVATIONS)
-    covered = {index: bits for index, (bits, rows) in window.always("silent", window.recent).items() if rows >= FEWEST_ROWS}
+    covered = {
+        index: bits for index, (bits, rows) in window.always("silent", window.recent).items() if rows >= FEWEST_ROWS
+    }
     if not covered:
         raise Skip(f"the window covers fewer than {FEWEST_ROWS} rows")
     window.need_samples(4)
     for index, bits in covered.items():
         layer, count = window.layers[index], bits.bit_count()
         if layer.hidden and count and count >= window.limits.dead_channel_share * layer.channels:
-            severity = Severity.WARNING if count >= window.limits.dead_channel_warning_share * layer.channels else Severity.NOTE
+            severity = (
+                Severity.WARNING
+                if count >= window.limits.dead_channel_warning_share * layer.channels
+                else Severity.NOTE
+            )
             message = f"{count} of {layer.channels} channels after {layer.name} never fire"
             yield window.finding(Flag.DEAD_CHANNELS, index, message, detail=count, severity=severity)
 
@@ -35,7 +41,9 @@ def ignored_channels(window: Window) -> Iterator[Finding]:
     `ignored_channel_share` of a layer's channels had a gradient of exactly zero throughout the window. Dead
     channels don't count. It is a note: a layer that is sliced on purpose looks the same.
     """
-    covered = {index: bits for index, (bits, rows) in window.always("unheard", window.deep).items() if rows >= FEWEST_ROWS}
+    covered = {
+        index: bits for index, (bits, rows) in window.always("unheard", window.deep).items() if rows >= FEWEST_ROWS
+    }
     if not covered:
         raise Skip(window.unseen.get("activations", f"no activation's gradient was seen over {FEWEST_ROWS} rows"))
     silent = window.always("silent", window.deep)
@@ -59,7 +67,13 @@ def leakage(window: Window) -> Iterator[Finding]:
         if (least := min(values.get(pair, 0) for values in measured)) >= window.limits.leakage_cka:
             name, _, groups = pair.rpartition(": ")
             index = next((i for i, layer in enumerate(window.layers) if layer.name == name), None)
-            yield window.finding(Flag.LEAKAGE, index, f"in {name}, {groups} carry the same information", f"linear CKA {least:.2f}", detail=groups)
+            yield window.finding(
+                Flag.LEAKAGE,
+                index,
+                f"in {name}, {groups} carry the same information",
+                f"linear CKA {least:.2f}",
+                detail=groups,
+            )
 
 
 def narrowing(window: Window) -> Iterator[Finding]:
@@ -78,7 +92,9 @@ def narrowing(window: Window) -> Iterator[Finding]:
     if len(narrowed) > len(wide) / 2:
         index = int(narrowed[0])
         evidence = f"its effective rank fell from {peak[index]:.1f} to {now[index]:.1f}"
-        yield window.finding(Flag.NARROWING, index, "the updates have collapsed into few directions", evidence, severity=Severity.NOTE)
+        yield window.finding(
+            Flag.NARROWING, index, "the updates have collapsed into few directions", evidence, severity=Severity.NOTE
+        )
 
 
 def losing_plasticity(window: Window) -> Iterator[Finding]:
@@ -97,7 +113,17 @@ def losing_plasticity(window: Window) -> Iterator[Finding]:
     for index in sorted(then.keys() & now.keys()):
         quieter = (now[index][0].bit_count() - then[index][0].bit_count()) / max(1, window.layers[index].channels)
         limits = window.limits
-        if growth[index] > limits.plasticity_weight_growth and ranks[1][index] < limits.plasticity_rank_share * ranks[0][index] and quieter > limits.plasticity_quiet_gain:
+        if (
+            growth[index] > limits.plasticity_weight_growth
+            and ranks[1][index] < limits.plasticity_rank_share * ranks[0][index]
+            and quieter > limits.plasticity_quiet_gain
+        ):
             evidence = f"weights {growth[index]:.1f} times larger, rank {ranks[0][index]:.1f} to {ranks[1][index]:.1f}, {quieter:.0%} more channels silent"
-            yield window.finding(Flag.LOSING_PLASTICITY, index, f"{window.layers[index].name} is losing its ability to learn", evidence, severity=Severity.NOTE)
+            yield window.finding(
+                Flag.LOSING_PLASTICITY,
+                index,
+                f"{window.layers[index].name} is losing its ability to learn",
+                evidence,
+                severity=Severity.NOTE,
+            )
             return

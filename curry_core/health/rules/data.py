@@ -10,8 +10,13 @@ from curry_core.health.window import Window
 def _shares(window: Window) -> dict[str, float]:
     """Each input's part of all that shuffling costs. Empty while the model has learned too little to tell."""
     if len(window.probes) < 3:
-        raise Skip(window.unseen.get("inputs", "it takes a model with several inputs, and three probes of it after step 40"))
-    costs = {name: abs(float(np.mean([p.input_costs.get(name, 0) for p in window.probes]))) for name in window.probes[-1].input_costs}
+        raise Skip(
+            window.unseen.get("inputs", "it takes a model with several inputs, and three probes of it after step 40")
+        )
+    costs = {
+        name: abs(float(np.mean([p.input_costs.get(name, 0) for p in window.probes])))
+        for name in window.probes[-1].input_costs
+    }
     total, losses = sum(costs.values()), window.losses(window.probes)
     if not total > 0.25 * abs(np.mean(losses or [0])):
         raise Skip("the model doesn't depend on its inputs enough yet to weigh them")
@@ -26,7 +31,13 @@ def ignored_input(window: Window) -> Iterator[Finding]:
     """
     for name, share in _shares(window).items():
         if share < window.limits.ignored_input_share:
-            yield window.finding(Flag.IGNORED_INPUT, None, f"the model ignores its input {name}", f"it accounts for {share:.2%} of what the inputs are worth", detail=name)
+            yield window.finding(
+                Flag.IGNORED_INPUT,
+                None,
+                f"the model ignores its input {name}",
+                f"it accounts for {share:.2%} of what the inputs are worth",
+                detail=name,
+            )
 
 
 def sole_reliance(window: Window) -> Iterator[Finding]:
@@ -37,4 +48,11 @@ def sole_reliance(window: Window) -> Iterator[Finding]:
     for name, share in _shares(window).items():
         if share > window.limits.sole_reliance_share:
             evidence = f"it accounts for {share:.1%} of what the inputs are worth"
-            yield window.finding(Flag.SOLE_RELIANCE, None, f"the model relies on {name} alone", evidence, detail=name, severity=Severity.NOTE)
+            yield window.finding(
+                Flag.SOLE_RELIANCE,
+                None,
+                f"the model relies on {name} alone",
+                evidence,
+                detail=name,
+                severity=Severity.NOTE,
+            )

@@ -25,7 +25,9 @@ def vanishing(window: Window) -> Iterator[Finding]:
         early, middle, late = norms[order[:2]].max(), norms[order[len(order) // 2]], norms[order[-2:]].max()
         if early < window.limits.vanishing_ratio * late and 5 * early < middle < late / 5:
             evidence = f"gradient norms from first layer to last: {early:.1e}, {middle:.1e}, {late:.1e}"
-            yield window.finding(Flag.VANISHING, order[0], "the gradient vanishes before it reaches the first layers", evidence)
+            yield window.finding(
+                Flag.VANISHING, order[0], "the gradient vanishes before it reaches the first layers", evidence
+            )
 
 
 def exploding(window: Window) -> Iterator[Finding]:
@@ -39,9 +41,15 @@ def exploding(window: Window) -> Iterator[Finding]:
     start = np.nansum(window.column("gradient_sq", window.first[:2]), 1)
     first, peak = np.sqrt(start[0] or start.max()), np.sqrt(np.nansum(squares, 1).max())
     losses, peaks = window.losses(window.first[:1]), [s.peak_loss for s in window.recent if s.peak_loss is not None]
-    if first > 0 and peak > window.limits.exploding_growth * first and (not losses or not peaks or max(peaks) > 10 * abs(losses[0])):
+    if (
+        first > 0
+        and peak > window.limits.exploding_growth * first
+        and (not losses or not peaks or max(peaks) > 10 * abs(losses[0]))
+    ):
         layer = int(np.nan_to_num(squares).max(0).argmax())
-        yield window.finding(Flag.EXPLODING, layer, "the gradients explode", f"their norm grew from {first:.2g} to {peak:.2g}")
+        yield window.finding(
+            Flag.EXPLODING, layer, "the gradients explode", f"their norm grew from {first:.2g} to {peak:.2g}"
+        )
 
 
 def missing_normalisation(window: Window) -> Iterator[Finding]:
@@ -58,5 +66,10 @@ def missing_normalisation(window: Window) -> Iterator[Finding]:
         start[index] = sizes[index] if np.isnan(earlier) else earlier
         if (gain := sizes[index] / max(start[index], 1)) > window.limits.signal_gain:
             message = f"the signal has grown {gain:,.0f}-fold when it reaches {layer.name}"
-            yield window.finding(Flag.MISSING_NORMALISATION, index, message, f"root mean square {start[index]:.2g}, then {sizes[index]:.2g}")
+            yield window.finding(
+                Flag.MISSING_NORMALISATION,
+                index,
+                message,
+                f"root mean square {start[index]:.2g}, then {sizes[index]:.2g}",
+            )
             return

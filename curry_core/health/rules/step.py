@@ -25,16 +25,25 @@ def stalled(window: Window) -> Iterator[Finding]:
     weights, moving = window.column("weight_sq"), fastest[fastest > 0]
     if not len(moving):
         # Under accumulation most steps change nothing, so only the weights themselves can tell.
-        is_stalled = window.step - window.recent[0].step >= FEWEST_STEPS and np.allclose(weights, weights[0], rtol=0, atol=0, equal_nan=True)
+        is_stalled = window.step - window.recent[0].step >= FEWEST_STEPS and np.allclose(
+            weights, weights[0], rtol=0, atol=0, equal_nan=True
+        )
     else:
-        start = np.nan_to_num(np.sqrt(window.column("update_sq", window.first) / window.column("block_sq", window.first)), posinf=1).max()
+        start = np.nan_to_num(
+            np.sqrt(window.column("update_sq", window.first) / window.column("block_sq", window.first)), posinf=1
+        ).max()
         is_stalled = moving.max() < window.limits.stalled_ratio and not moving.max() > 2 * start
     first, now = window.losses(window.first[:4]), window.losses(window.recent)[-3:]
     learned = bool(first and now) and np.mean(now) < np.mean(first) - 0.1 * abs(np.mean(first))
     converged = bool(now) and abs(np.mean(now)) < 0.02
     if is_stalled and not converged and not (learned and (ever > window.limits.stalled_ratio or len(moving))):
         layer = int(np.nan_to_num(ratios).max(0).argmax())
-        yield window.finding(Flag.STALLED, layer, "the weights barely move", f"the fastest matrix changes by {fastest.max():.1e} of its size per step")
+        yield window.finding(
+            Flag.STALLED,
+            layer,
+            "the weights barely move",
+            f"the fastest matrix changes by {fastest.max():.1e} of its size per step",
+        )
 
 
 def overstepping(window: Window) -> Iterator[Finding]:
@@ -49,4 +58,9 @@ def overstepping(window: Window) -> Iterator[Finding]:
     first, later = window.losses(window.first[:1]), window.losses(window.recent)[-3:]
     if peak > window.limits.overstepping_ratio and (not first or not later or min(later) > 0.9 * first[0]):
         layer = int(np.nan_to_num(ratios).max(0).argmax())
-        yield window.finding(Flag.OVERSTEPPING, layer, "the updates are larger than the weights", f"one step changed the median matrix by {peak:.2g} times its size")
+        yield window.finding(
+            Flag.OVERSTEPPING,
+            layer,
+            "the updates are larger than the weights",
+            f"one step changed the median matrix by {peak:.2g} times its size",
+        )

@@ -39,7 +39,10 @@ def dropout_in_eval(facts: Facts) -> Iterator[Finding]:
                 op.module or None,
                 severity=Severity.WARNING if explicit or op.attrs.get("in_library") else None,
             )
-        noise = next((op for op in run.ops if op.kind is Kind.RANDOM and op.module and op.outputs and op.outputs[0].size > 1), None)
+        noise = next(
+            (op for op in run.ops if op.kind is Kind.RANDOM and op.module and op.outputs and op.outputs[0].size > 1),
+            None,
+        )
         if noise and not dropping:
             yield Finding(
                 "the model draws random numbers in evaluation mode",

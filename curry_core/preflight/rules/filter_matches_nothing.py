@@ -5,7 +5,9 @@ from curry_core.preflight.facts import Facts
 from curry_core.preflight.rule import rule
 
 
-@rule("filter-matches-nothing", under="assert_optimizer_groups_cover_all_params", explains=("optimizer-misses-parameter",))
+@rule(
+    "filter-matches-nothing", under="assert_optimizer_groups_cover_all_params", explains=("optimizer-misses-parameter",)
+)
 def filter_matches_nothing(facts: Facts) -> Iterator[Finding]:
     """A clause of the filter that picks the trainable parameters matches none of them.
 

@@ -29,15 +29,23 @@ def fitted_before_split(facts: Facts) -> Iterator[Finding]:
     for train, held in facts.splits:
         trained |= set(train.digests)
         scored |= set(held.digests) - set(train.digests) if held.is_held_out else set()
-    held_out = [table for name, table in facts.tables.items() if words_in(name) & HELD_OUT_WORDS and table.dtype.kind == "f"]
+    held_out = [
+        table for name, table in facts.tables.items() if words_in(name) & HELD_OUT_WORDS and table.dtype.kind == "f"
+    ]
     if facts.fits and not scored:
         scored = set(row_digests(max(held_out, key=np.size))) - trained if held_out else set()
     named = held_out or [run for run in facts.passes if not run.loss and words(run.stack) & HELD_OUT_WORDS]
     for fit in facts.fits:
         shared = len(scored & fit.digests)
         also_others = scored - fit.digests  # rows that the fit never saw: then the rest were training rows
-        if fit.split_later or (shared >= 4 and len(also_others) < 0.05 * shared and trained & fit.digests and (named or facts.splits)):
-            evidence = (f"{shared} validation samples are among the {len(fit.digests)} that it was fitted on",) if shared else ()
+        if fit.split_later or (
+            shared >= 4 and len(also_others) < 0.05 * shared and trained & fit.digests and (named or facts.splits)
+        ):
+            evidence = (
+                (f"{shared} validation samples are among the {len(fit.digests)} that it was fitted on",)
+                if shared
+                else ()
+            )
             yield Finding(f"{fit.name} is fitted on the validation data too", fix, fit.at, evidence=evidence)
             return
     for train, held in facts.splits:
@@ -53,4 +61,6 @@ def fitted_before_split(facts: Facts) -> Iterator[Finding]:
                 )
                 return
     if not (facts.splits or scored):
-        raise Skip("there is no validation data to compare; pass val_pipeline=, or raise --steps until the script validates")
+        raise Skip(
+            "there is no validation data to compare; pass val_pipeline=, or raise --steps until the script validates"
+        )

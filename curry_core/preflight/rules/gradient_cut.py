@@ -15,7 +15,11 @@ FIXES = {
 }
 
 
-@rule("gradient-cut", under="assert_grad_flows_to_inputs", explains=("unused-layer", "identical-units", "updates-discarded"))
+@rule(
+    "gradient-cut",
+    under="assert_grad_flows_to_inputs",
+    explains=("unused-layer", "identical-units", "updates-discarded"),
+)
 def gradient_cut(facts: Facts) -> Iterator[Finding]:
     """The loss is computed from some trainable weights, but no gradient gets back to them.
 
@@ -39,11 +43,15 @@ def gradient_cut(facts: Facts) -> Iterator[Finding]:
             if silent and op.cuts and (lost := silent.intersection(parameters_of([op, *_before(op)]))):
                 silent -= lost
                 causes.setdefault(op.attrs.get("no_grad") or op.at, (op, []))[1].extend(lost)
-    terms = [v.producer for run in runs for op in run.tail if op.name == "add" and not op.outputs[0].shape for v in op.inputs]
+    terms = [
+        v.producer for run in runs for op in run.tail if op.name == "add" and not op.outputs[0].shape for v in op.inputs
+    ]
     for cut in terms:
         if cut and cut.name in ("item", "to_float") and cut.at not in causes:
             message = "this term joins the loss as a plain number, so it gives no gradient"
-            yield Finding(message, "add the tensor itself, and take .item() only for logging", cut.at, severity=Severity.WARNING)
+            yield Finding(
+                message, "add the tensor itself, and take .item() only for logging", cut.at, severity=Severity.WARNING
+            )
     for at, (op, found) in causes.items():
         group = [p for p in facts.parameters if p in found]
         how = "no_grad" if "no_grad" in op.attrs else op.name
@@ -78,4 +86,8 @@ def _only_makes_targets(cut: Op, runs: list[Pass]) -> bool:
 
 
 def _weights_of(op: Op) -> list[Op]:
-    return upstream(op.inputs, through=lambda made: made.kind in LAYOUT, follow=lambda v: bool(v.producer and v.producer.kind in LAYOUT))
+    return upstream(
+        op.inputs,
+        through=lambda made: made.kind in LAYOUT,
+        follow=lambda v: bool(v.producer and v.producer.kind in LAYOUT),
+    )

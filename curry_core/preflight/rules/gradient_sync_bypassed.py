@@ -18,4 +18,6 @@ def gradient_sync_bypassed(facts: Facts) -> Iterator[Finding]:
     if facts.bypassed_sync is None:
         raise Skip("the model is not wrapped for data parallelism")
     for at in facts.bypassed_sync[:1]:
-        yield Finding("this forward pass bypasses gradient synchronisation", "call the wrapper, not its inner module", at)
+        yield Finding(
+            "this forward pass bypasses gradient synchronisation", "call the wrapper, not its inner module", at
+        )

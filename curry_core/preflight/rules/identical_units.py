@@ -22,7 +22,14 @@ def identical_units(facts: Facts) -> Iterator[Finding]:
     facts.need_steps(5)
     require([p for p in facts.parameters if p.moved], "no weight has moved yet")
     live = {p for run in facts.distinct_training() for p in parameters_of(run.live)}
-    same = [p for p in facts.parameters if p.identical_units and p in live and (p.in_model or p.moved or p.optimizers) and (p.nonzero_gradient or _all_stuck(facts))]
+    same = [
+        p
+        for p in facts.parameters
+        if p.identical_units
+        and p in live
+        and (p.in_model or p.moved or p.optimizers)
+        and (p.nonzero_gradient or _all_stuck(facts))
+    ]
     if same:
         yield Finding(
             f"all units of {name_of(same)} are identical, and stay so",

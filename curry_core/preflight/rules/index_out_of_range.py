@@ -32,7 +32,9 @@ def index_out_of_range(facts: Facts) -> Iterator[Finding]:
             sample = head.target.sample if head.target else None
             soft = head.target is not None and head.target.is_float and head.op.kind is Kind.CROSS_ENTROPY
             binary = head.op.kind in (Kind.BCE, Kind.BCE_LOGITS)
-            masked_later = sample and not head.op.attrs.get("mean") and (sample.high == IGNORE_LABEL or sample.low <= -10)
+            masked_later = (
+                sample and not head.op.attrs.get("mean") and (sample.high == IGNORE_LABEL or sample.low <= -10)
+            )
             if sample and (binary or soft) and not masked_later and (sample.low < -1e-3 or sample.high > 1.001):
                 yield Finding(
                     f"{head.op.name} needs targets from 0 to 1, but they run from {sample.low:g} to {sample.high:g}",

@@ -45,8 +45,14 @@ def initial_loss(facts: Facts) -> Iterator[Finding]:
         uniform = math.log(head.classes or 2)
         if loss is None or not uniform or loss < NOTE_FROM * uniform:
             continue
-        layer = next((op for op in reversed(upstream([head.prediction], lambda op: op.kind not in LAYERS)) if op.kind in LAYERS), None)
-        weights = sorted(parameters_of([layer, *upstream(layer.inputs, lambda op: op.kind in LAYOUT)][:1]) if layer else [], key=lambda p: -len(p.shape))
+        layer = next(
+            (op for op in reversed(upstream([head.prediction], lambda op: op.kind not in LAYERS)) if op.kind in LAYERS),
+            None,
+        )
+        weights = sorted(
+            parameters_of([layer, *upstream(layer.inputs, lambda op: op.kind in LAYOUT)][:1]) if layer else [],
+            key=lambda p: -len(p.shape),
+        )
         severity = Severity.ERROR if head.classes else Severity.WARNING
         yield Finding(
             f"the first loss is {loss:.2f}, {loss / uniform:.1f} times that of a uniform guess ({uniform:.2f})",

@@ -41,7 +41,12 @@ def labels_shuffled_apart(facts: Facts) -> Iterator[Finding]:
                 continue
             own, theirs = ({op for _, value in run.entries for op in _orders(value)}, _orders(head.target))
             if not own & theirs and {op.outputs[0].shape for op in own} & {op.outputs[0].shape for op in theirs}:
-                yield Finding(message, fix, next(iter(theirs)).at, evidence=(f"the inputs' order is drawn at {next(iter(own)).at}",))
+                yield Finding(
+                    message,
+                    fix,
+                    next(iter(theirs)).at,
+                    evidence=(f"the inputs' order is drawn at {next(iter(own)).at}",),
+                )
                 return
             loaders = {value.loader for _, value in run.entries}
             ours, other = run.input.loader, head.target.loader
@@ -50,7 +55,9 @@ def labels_shuffled_apart(facts: Facts) -> Iterator[Finding]:
                 return
     for at in itertools.islice(_separate_shuffles(), 1):
         if _labels_look_random(runs):
-            yield Finding(message, fix, at, evidence=("similar inputs do not have similar labels",), severity=Severity.WARNING)
+            yield Finding(
+                message, fix, at, evidence=("similar inputs do not have similar labels",), severity=Severity.WARNING
+            )
 
 
 def _orders(value: Value) -> set[Op]:
@@ -61,21 +68,42 @@ def _orders(value: Value) -> set[Op]:
 def _separate_shuffles() -> Iterator[Location]:
     """Neighbouring statements that shuffle something named like inputs, then something named like labels."""
     for file in list(user_files):
-        simple = [node for node in statements(file) if isinstance(node, ast.Assign | ast.Expr) and SHUFFLES.search(ast.unparse(node))]
+        simple = [
+            node
+            for node in statements(file)
+            if isinstance(node, ast.Assign | ast.Expr) and SHUFFLES.search(ast.unparse(node))
+        ]
         places = sorted(Location(file, node.lineno) for node in simple)
         for at in places:
-            if len(SHUFFLES.findall(statement_text(at))) > 1 and words([at]) & INPUT_WORDS and words([at]) & LABEL_WORDS:
+            if (
+                len(SHUFFLES.findall(statement_text(at))) > 1
+                and words([at]) & INPUT_WORDS
+                and words([at]) & LABEL_WORDS
+            ):
                 yield at
         for first, second in itertools.pairwise(places):
             a, b = words([first]), words([second])
-            if second.line - first.line <= 2 and a & INPUT_WORDS and b & LABEL_WORDS and not (a & LABEL_WORDS or b & INPUT_WORDS):
+            if (
+                second.line - first.line <= 2
+                and a & INPUT_WORDS
+                and b & LABEL_WORDS
+                and not (a & LABEL_WORDS or b & INPUT_WORDS)
+            ):
                 yield second
 
 
 def _labels_look_random(runs: list[Pass]) -> bool:
     """Whether inputs and labels correlate no more than they do once the labels are shuffled again."""
-    pairs = [(run.input.sample.values, run.heads[0].target_values) for run in runs if run.input and run.input.sample and run.heads]
-    usable = [(x.reshape(len(x), -1), y.reshape(len(y), -1)) for x, y in pairs if x is not None and y is not None and y.ndim and len(x) == len(y)]
+    pairs = [
+        (run.input.sample.values, run.heads[0].target_values)
+        for run in runs
+        if run.input and run.input.sample and run.heads
+    ]
+    usable = [
+        (x.reshape(len(x), -1), y.reshape(len(y), -1))
+        for x, y in pairs
+        if x is not None and y is not None and y.ndim and len(x) == len(y)
+    ]
     if len({(x.shape[1], y.shape[1]) for x, y in usable}) != 1:
         return False
     inputs, labels = (np.concatenate(part)[:2048] for part in zip(*usable))

@@ -33,7 +33,9 @@ def loss_broadcast(facts: Facts) -> Iterator[Finding]:
         if run.loss is None:
             continue
         own = set(run.ops)
-        near = upstream([run.loss], through=lambda op: op.kind not in LAYERS, follow=lambda value: value.producer in own)
+        near = upstream(
+            [run.loss], through=lambda op: op.kind not in LAYERS, follow=lambda value: value.producer in own
+        )
         users = consumers(near)
         for op in near:
             if op.kind not in (Kind.ARITHMETIC, Kind.REGRESSION, Kind.BCE_LOGITS):

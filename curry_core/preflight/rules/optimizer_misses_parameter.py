@@ -11,7 +11,14 @@ from curry_core.syntax import words
 @rule(
     "optimizer-misses-parameter",
     under="assert_optimizer_groups_cover_all_params",
-    explains=("optimizer-holds-stale-parameter", "unused-layer", "gradients-not-cleared", "identical-units", "update-climbs-loss", "clipping-misplaced"),
+    explains=(
+        "optimizer-holds-stale-parameter",
+        "unused-layer",
+        "gradients-not-cleared",
+        "identical-units",
+        "update-climbs-loss",
+        "clipping-misplaced",
+    ),
 )
 def optimizer_misses_parameter(facts: Facts) -> Iterator[Finding]:
     """A parameter receives a gradient, but no optimizer holds it.
@@ -62,7 +69,8 @@ def optimizer_misses_parameter(facts: Facts) -> Iterator[Finding]:
         built_at or missed[0].at,
         missed[0].module,
         (
-            f"{sum(math.prod(p.shape) for p in missed):,} weights" + (f", made at {at}" if (at := missed[0].at) else ""),
+            f"{sum(math.prod(p.shape) for p in missed):,} weights"
+            + (f", made at {at}" if (at := missed[0].at) else ""),
             *([f"the optimizer holds {len(replaced)} tensors that the model no longer has"] if replaced else []),
         ),
         severity=severity,

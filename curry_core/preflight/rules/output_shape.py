@@ -49,7 +49,9 @@ def output_shape(facts: Facts) -> Iterator[Finding]:
     require(shapes[0], "the model returns no array with axes")
     sizes = [trial.batch for trial in trials]
     axes = (lengths for outputs in zip(*shapes) for lengths in zip(*outputs))
-    if not any(all(n * sizes[0] == lengths[0] * size and n % size == 0 for n, size in zip(lengths, sizes)) for lengths in axes):
+    if not any(
+        all(n * sizes[0] == lengths[0] * size and n % size == 0 for n, size in zip(lengths, sizes)) for lengths in axes
+    ):
         yield Finding(
             "the batch axis does not survive the model",
             "keep one output row per sample: check the axes of reductions and reshapes",

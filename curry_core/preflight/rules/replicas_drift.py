@@ -18,9 +18,16 @@ def replicas_drift(facts: Facts) -> Iterator[Finding]:
 
     Good: `grads = jax.lax.pmean(grads, "batch")`
     """
-    first, *others = require([r for r in facts.replicas if len(r.weights) > 1][: None], "there is only one replica")
+    first, *others = require([r for r in facts.replicas if len(r.weights) > 1][:None], "there is only one replica")
     require(others, "there is only one replica")
-    apart = {r.rank: [not np.allclose(a, b, rtol=1e-5, atol=1e-7, equal_nan=True) for a, b in zip(first.weights, r.weights) if len(a) == len(b)] for r in others}
+    apart = {
+        r.rank: [
+            not np.allclose(a, b, rtol=1e-5, atol=1e-7, equal_nan=True)
+            for a, b in zip(first.weights, r.weights)
+            if len(a) == len(b)
+        ]
+        for r in others
+    }
     drifting = [rank for rank, steps in apart.items() if steps and all(steps[len(steps) // 2 :])]
     if drifting:
         from_start = apart[drifting[0]][0]
@@ -28,7 +35,11 @@ def replicas_drift(facts: Facts) -> Iterator[Finding]:
             "the replicas' weights " + ("differ from the start" if from_start else "drift apart"),
             "start every replica from the same weights" if from_start else facts.words["average"],
             first.at,
-            evidence=(f"replica {drifting[0]} differs from replica {first.rank} from step {apart[drifting[0]].index(True) + 1}",),
+            evidence=(
+                f"replica {drifting[0]} differs from replica {first.rank} from step {apart[drifting[0]].index(True) + 1}",
+            ),
             ranks=(first.rank, *drifting),
-            severity=(Severity.WARNING if first.applied_gradient == others[0].applied_gradient != [] else Severity.NOTE) if from_start else None,
+            severity=(Severity.WARNING if first.applied_gradient == others[0].applied_gradient != [] else Severity.NOTE)
+            if from_start
+            else None,
         )

@@ -39,17 +39,32 @@ def _explain(run: Pass, op: Op, operand: Value, batch: int, facts: Facts) -> Fin
     message = "each sample's output depends on other samples in the batch"
     shapes = f"{op.name} turns {operand.shape} into {op.outputs[0].shape}"
     if op.kind is Kind.RESHAPE and batch in operand.shape:
-        return Finding(message, f"move axes with {facts.words['transpose']} before reshaping", op.at, op.module or None, (shapes,))
+        return Finding(
+            message, f"move axes with {facts.words['transpose']} before reshaping", op.at, op.module or None, (shapes,)
+        )
     if op.kind in (Kind.RECURRENT, Kind.ATTENTION) and len(operand.shape) == 3 and operand.shape[0] == batch:
         evidence = (f"{op.name} reads the first axis of {operand.shape} as time", f"it is called at {op.at}")
         at = op.attrs.get("layer_at") or op.at
         return Finding(message, "pass batch_first=True, or put time first", at, op.module or None, evidence)
     if op.kind in (Kind.SOFTMAX, Kind.LOG_SOFTMAX):
-        return Finding(message, "normalise over another axis", op.blame, op.module or None, (f"{op.name} runs over the batch",))
+        return Finding(
+            message, "normalise over another axis", op.blame, op.module or None, (f"{op.name} runs over the batch",)
+        )
     made = origin(operand, LAYOUT | {Kind.ARITHMETIC, Kind.OTHER}).producer
-    over_batch = [o for o in run.needed if o.kind is Kind.REDUCE and o.inputs[0].shape[:1] == (batch,) != o.outputs[0].shape[:1]]
-    is_batch_norm = any(len(same) > 1 for shape, same in grouped(over_batch, lambda o: o.outputs[0].size).items() if shape > 1)
+    over_batch = [
+        o for o in run.needed if o.kind is Kind.REDUCE and o.inputs[0].shape[:1] == (batch,) != o.outputs[0].shape[:1]
+    ]
+    is_batch_norm = any(
+        len(same) > 1 for shape, same in grouped(over_batch, lambda o: o.outputs[0].size).items() if shape > 1
+    )
     if op.kind is Kind.ARITHMETIC and made in over_batch and made.name in ("mean", "sum", "norm") and not is_batch_norm:
         evidence = (f"{made.name} reduces over the batch axis of {made.inputs[0].shape}", shapes)
-        return Finding(message, "reduce over each sample's own axes", made.at, made.module or None, evidence[:1], severity=Severity.WARNING)
+        return Finding(
+            message,
+            "reduce over each sample's own axes",
+            made.at,
+            made.module or None,
+            evidence[:1],
+            severity=Severity.WARNING,
+        )
     return None

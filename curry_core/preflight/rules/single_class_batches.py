@@ -26,10 +26,14 @@ def single_class_batches(facts: Facts) -> Iterator[Finding]:
         if (labels := head.target_values) is not None and labels.ndim in (1, 2) and len(labels) >= 8
         if labels.ndim == 1 or labels.shape[1] == 1 or (head.target.is_float and head.classes)
     ]
-    for same in grouped(require(labelled, "no batches of eight or more class labels were seen"), lambda item: item[1].op.at).values():
+    for same in grouped(
+        require(labelled, "no batches of eight or more class labels were seen"), lambda item: item[1].op.at
+    ).values():
         single = [labels.flat[0] for *_, labels in same if len(np.unique(labels)) == 1]
         run, head, _ = same[0]
-        if len(single) >= max(4, 0.6 * len(same)) and (len(set(single)) > 1 or (len(single) == len(same) and (head.classes or 0) > 2)):
+        if len(single) >= max(4, 0.6 * len(same)) and (
+            len(set(single)) > 1 or (len(single) == len(same) and (head.classes or 0) > 2)
+        ):
             loader = head.target.loader if head.target else None
             yield Finding(
                 f"{len(single)} of {len(same)} batches hold a single class",

@@ -31,7 +31,11 @@ def softmax_before_cross_entropy(facts: Facts) -> Iterator[Finding]:
             by_hand = head is not None and head.scores is not None and _are_probabilities(head.scores)
             if made and (made.kind is Kind.SOFTMAX or by_hand):
                 classes = head.classes if head else None
-                floor = [f"with {classes} classes the loss cannot fall below {math.log(math.e + classes - 1) - 1:.2f}"] if classes else []
+                floor = (
+                    [f"with {classes} classes the loss cannot fall below {math.log(math.e + classes - 1) - 1:.2f}"]
+                    if classes
+                    else []
+                )
                 yield Finding(
                     "the loss is given probabilities, but expects logits",
                     "pass the logits, and apply softmax only where you need probabilities",

@@ -61,10 +61,18 @@ def _from_variables(facts: Facts) -> list[tuple[Split, Split]]:
     seen = {row for run in facts.passes if run.loss for row in run.rows}
     tables = {name: t for name, t in facts.tables.items() if t.dtype.kind == "f" and t[0].size > 3}
     for name, table in tables.items():
-        if words_in(name) & TRAINING_WORDS and not words_in(name) & HELD_OUT_WORDS and seen and seen <= set(rows := row_digests(table)):
+        if (
+            words_in(name) & TRAINING_WORDS
+            and not words_in(name) & HELD_OUT_WORDS
+            and seen
+            and seen <= set(rows := row_digests(table))
+        ):
             train = Split(list(rows), complete=True)
             return [
-                (train, Split(list(row_digests(held)), complete=True, at=next(search(rf"\b{other}\b[\w, ]*=[^=]"), None)))
+                (
+                    train,
+                    Split(list(row_digests(held)), complete=True, at=next(search(rf"\b{other}\b[\w, ]*=[^=]"), None)),
+                )
                 for other, held in tables.items()
                 if words_in(other) & HELD_OUT_WORDS and held.shape[1:] == table.shape[1:]
             ]
@@ -86,7 +94,13 @@ def _from_passes(facts: Facts) -> list[tuple[Split, Split]]:
         fresh = [run for run in runs if run.rows not in batches]
         names = words(stack)
         seen = [bool(set(run.rows).intersection(train.digests)) for run in fresh]
-        held_out = bool(names & HELD_OUT_WORDS) and "train" not in words(stack[-1:]) - words(trained[0].stack[-1:]) and sum(seen) > 0.6 * len(seen)
+        held_out = (
+            bool(names & HELD_OUT_WORDS)
+            and "train" not in words(stack[-1:]) - words(trained[0].stack[-1:])
+            and sum(seen) > 0.6 * len(seen)
+        )
         if fresh and train.digests:
-            pairs.append((train, Split([row for run in fresh for row in run.rows], at=fresh[0].at, is_held_out=held_out)))
+            pairs.append(
+                (train, Split([row for run in fresh for row in run.rows], at=fresh[0].at, is_held_out=held_out))
+            )
     return require(pairs, "only the training batches were scored")

@@ -46,7 +46,11 @@ def training_in_eval_mode(facts: Facts) -> Iterator[Finding]:
             continue
         for op in ops:
             idle = op.kind is Kind.DROPOUT or (last.training is False and not facts.loaded)
-            if idle and (op.at, op.module) not in ever_active and any(p.moved for p in parameters_of(upstream(op.inputs))):
+            if (
+                idle
+                and (op.at, op.module) not in ever_active
+                and any(p.moved for p in parameters_of(upstream(op.inputs)))
+            ):
                 yield Finding(
                     f"{'dropout' if op.kind is Kind.DROPOUT else 'batch normalisation'} is off during training",
                     f"{facts.words['to_train']} for the training step",
@@ -59,7 +63,11 @@ def training_in_eval_mode(facts: Facts) -> Iterator[Finding]:
 
 def _never_switched_back(run: Pass, facts: Facts) -> Location | None:
     loops = [(at, lines) for at in run.stack if (lines := loop_around(at))]
-    if not loops or len({p.model for p in facts.parameters if p.in_model}) > 1 or any(not other.loss and other.step and other.is_validation for other in facts.passes):
+    if (
+        not loops
+        or len({p.model for p in facts.parameters if p.in_model}) > 1
+        or any(not other.loss and other.step and other.is_validation for other in facts.passes)
+    ):
         return None
     called = methods_called(*loops[-1])
     return None if "train" in called else called.get("eval")

@@ -27,7 +27,11 @@ def unscaled_inputs(facts: Facts) -> Iterator[Finding]:
                 continue
             following = [user for output in op.outputs for user in users.get(output, ())]
             following += [u for user in following if user.name == "add" for u in users.get(user.outputs[0], ())]
-            casts = [v.producer for v in lineage(value) if v.producer and v.is_float and v.producer.inputs and not v.producer.inputs[0].is_float]
+            casts = [
+                v.producer
+                for v in lineage(value)
+                if v.producer and v.is_float and v.producer.inputs and not v.producer.inputs[0].is_float
+            ]
             yield Finding(
                 f"the inputs are not scaled: they run from {sample.low:.4g} to {sample.high:.4g}",
                 "scale the inputs to about unit size, with statistics of the training data",

@@ -37,7 +37,9 @@ def unused_layer(facts: Facts) -> Iterator[Finding]:
     everything = [op for run in facts.passes + facts.eval_probes for op in run.ops if op.kind not in LAYOUT]
     everything = [op for op in everything if op.module or op.kind in LAYERS]  # set-up code touches weights too
     ran = set(parameters_of(everything))
-    returned = set(parameters_of(upstream(v for run in facts.passes for op in run.ops for v in op.outputs if v.returned)))
+    returned = set(
+        parameters_of(upstream(v for run in facts.passes for op in run.ops for v in op.outputs if v.returned))
+    )
     trained_models = {p.model for p in facts.parameters if p.nonzero_gradient}
     idle = [p for p in silent if not any(p in used for used in reaching) and not (routed and p.in_collection)]
 

@@ -24,7 +24,12 @@ def update_climbs_loss(facts: Facts) -> Iterator[Finding]:
     followed = require([p for p in facts.parameters if p.motions], "updates are applied in place here")
     for at, group in grouped(followed, lambda p: p.optimizers[0].at if p.optimizers else p.applied_at).items():
         slopes = np.array([sum(m.change @ m.gradient for m in step) for step in zip(*(p.motions for p in group))])
-        maximising = words([run.loss_at for run in facts.passes if run.loss_at]) & {"elbo", "objective", "reward", "likelihood"}
+        maximising = words([run.loss_at for run in facts.passes if run.loss_at]) & {
+            "elbo",
+            "objective",
+            "reward",
+            "likelihood",
+        }
         if (slopes > 0).sum() >= max(2, 0.9 * (slopes != 0).sum()) and not maximising:
             yield Finding(
                 "every update moves the weights up the gradient, so the loss rises",

@@ -22,7 +22,9 @@ def validation_in_training_mode(facts: Facts) -> Iterator[Finding]:
     facts.need("trace")
     trained = [run for run in facts.passes if run.loss]
     for run in facts.evaluations():
-        if run.training is False or any(run.rows == other.rows != () for other in trained if abs(other.step - run.step) <= 1):
+        if run.training is False or any(
+            run.rows == other.rows != () for other in trained if abs(other.step - run.step) <= 1
+        ):
             continue
         dropout = active_dropout(run.ops)
         norms = [op for op in run.ops if op.kind is Kind.BATCH_NORM and op.attrs["active"]]

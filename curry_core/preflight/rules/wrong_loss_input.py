@@ -36,9 +36,16 @@ def wrong_loss_input(facts: Facts) -> Iterator[Finding]:
             elif op.kind is Kind.KL and head.target and not op.attrs.get("log_target", True):
                 target = origin(head.target, LAYOUT | {Kind.CUT}).producer
                 if target and target.kind in LAYERS | {Kind.LOG_SOFTMAX}:
-                    yield _finding(head, target, "probabilities as its target", "use softmax, or log_target=True", op.at)
+                    yield _finding(
+                        head, target, "probabilities as its target", "use softmax, or log_target=True", op.at
+                    )
         names = {op.name for op in run.tail if op.kind not in LAYOUT | {Kind.REDUCE}}
-        if run.hand_written_labels and {"neg"} <= names <= {"neg", "mul", "div", "add"} and run.loss and run.loss.producer:
+        if (
+            run.hand_written_labels
+            and {"neg"} <= names <= {"neg", "mul", "div", "add"}
+            and run.loss
+            and run.loss.producer
+        ):
             message = "this negative log-likelihood is taken of raw logits, so it falls without bound"
             yield Finding(message, "apply log_softmax first", run.loss.producer.at, severity=Severity.WARNING)
         for op in run.tail:
