@@ -133,7 +133,10 @@ def preflight(device):
             1e-3,
             "ms",
         )
-    code = f"import sys; sys.path.insert(0, {str(Path(SCRIPT).parent)!r}); import models, curry_train as c; m, o, b, step = models.torch_training('gpt2'); "
+    code = (
+        f"import sys; sys.path.insert(0, {str(Path(SCRIPT).parent)!r}); import models, "
+        f"curry_train as c; m, o, b, step = models.torch_training('gpt2'); "
+    )
     peaks = [
         peak_megabytes(sys.executable, "-c", code + work)
         for work in ("step(0); step(1)", "step(0); o.zero_grad(); c.run_preflight(m, o, models.torch_loss, b)")

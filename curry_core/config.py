@@ -98,7 +98,8 @@ def parse_config(table: Any) -> Config:
     for key, limit in limits.items():
         if type(limit) not in (int, float) or not limit > 0:
             raise ConfigError(f"thresholds.{key} must be a positive number, not {limit!r}")
-    return Config(**entries | {"thresholds": Thresholds(**limits), "groups": parse_groups(entries.get("groups", {}))})
+    entries["thresholds"], entries["groups"] = Thresholds(**limits), parse_groups(entries.get("groups", {}))
+    return Config(**entries)
 
 
 def parse_groups(table: Any) -> Groups:

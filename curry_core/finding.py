@@ -56,7 +56,8 @@ class Finding:
         own: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in entries.items()}
         file, line = own.pop("file"), own.pop("line")
         own["noticed_at"] = own["noticed_at"] and Location(*own["noticed_at"])
-        return cls(**own | {"at": Location(file, line) if file else None, "severity": Severity(own["severity"])})
+        own["severity"] = Severity(own["severity"])
+        return cls(at=Location(file, line) if file else None, **own)
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,7 @@ def upstream(
 ) -> list[Op]:
     """The operations that some values came from, in the order they ran.
 
-    An operation that `through` refuses is included, but not its ancestors. Only values that `follow` accepts are traced.
+    An operation that `through` refuses is included, but not its ancestors. `follow` picks the values to trace.
     """
     seen: set[Op] = set()
     stack = list(values)

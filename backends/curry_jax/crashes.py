@@ -36,7 +36,8 @@ def _failed_call(error: BaseException) -> tuple[Location | None, list[FrameType]
 
 def _arguments(frame: FrameType) -> list[Any]:
     code = frame.f_code
-    values = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 1]]
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 1]
+    values: list[Any] = [frame.f_locals.get(name) for name in names]
     flat = [item for value in values for item in (value if type(value) in (tuple, list) else [value])]
     return list({id(v): private.unbatched(v) for v in flat if is_array(v) and not is_key(v)}.values())
 

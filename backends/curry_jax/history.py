@@ -1,6 +1,7 @@
 """One set of parameters over the observed steps, from the values that each step sends to the host."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ class History:
             parameter.has_gradient = parameter.trainable
             parameter.nonzero_gradient = any(step.nonzero[index] for step in steps)
             parameter.identical_units = steps[-1].identical[index]
-            for before, after in zip(steps, steps[1:]):
+            for before, after in pairwise(steps):
                 gradient, update = before.applied.get(index, (before.gradients[index], None))
                 parameter.motions.append(Motion(gradient, after.weights[index] - before.weights[index], update))
             parameter.moved = any(motion.change.any() for motion in parameter.motions)
@@ -82,9 +83,8 @@ class History:
             for parameter in held:
                 parameter.optimizers.append(updater.facts)
                 first = parameter.motions[0] if parameter.motions else None
-                parameter.passed_through = bool(
-                    first and first.gradient.any() and np.array_equal(first.update, first.gradient)
-                )  # type: ignore[arg-type]
+                if first and first.update is not None and first.gradient.any():
+                    parameter.passed_through = np.array_equal(first.update, first.gradient)
             if suspects_decay or not all(parameter.nonzero_gradient for parameter in held):
                 self._probe(updater, held)
         for parameter in self.parameters if self.updaters else ():
@@ -104,9 +104,7 @@ class History:
             return []
         firsts = [steps[0] for steps in self.snapshots.values()]
         # Differentiating a local loss with respect to replicated weights sums over the devices by itself.
-        presummed = len({first.loss for first in firsts}) > 1 and np.array_equal(
-            *(np.concatenate(f.gradients) for f in firsts[:2])
-        )
+        presummed = all(map(np.array_equal, firsts[0].gradients, firsts[1].gradients))
         found = []
         for device, steps in sorted(self.snapshots.items()):
             replica = Replica(

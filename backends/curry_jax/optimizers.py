@@ -29,7 +29,7 @@ class Response:
 
 
 def probe_updates(init: Callable, update: Callable, tree: Any, shapes: list[tuple]) -> list[Response]:
-    """Push gradients through a transformation for a few steps, on stand-ins of the leaves' ranks but not their sizes."""
+    """Push gradients through a transformation for a few steps, on tiny stand-ins for the leaves."""
     ones = tree.unflatten([np.ones([min(size, 2) for size in shape], np.float32) for shape in shapes])
 
     def updates_for(level: Any) -> list[Any]:
@@ -43,7 +43,7 @@ def probe_updates(init: Callable, update: Callable, tree: Any, shapes: list[tupl
     pushed, idle = (np.array(compiled(np.float32(level))) for level in (PROBE_GRADIENT, 0))
     # Where nothing moves yet, as under accumulation or a delayed start, nothing can be called frozen.
     return [
-        Response(not a.any() and pushed.any(), bool((a == PROBE_GRADIENT).all()), float(b[-1]))
+        Response(bool(pushed.any() and not a.any()), bool((a == PROBE_GRADIENT).all()), float(b[-1]))
         for a, b in zip(pushed, idle)
     ]
 

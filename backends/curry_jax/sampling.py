@@ -36,7 +36,7 @@ class Sampler:
             if len(parameter.shape) > 1 and parameter.trainable:
                 name = model + parameter.name.removesuffix(".kernel").removesuffix(".weight")
                 at = definition_of(parameter.name) or (uses[parameter].at if parameter in uses else None)
-                self.places[index] = run.layer(name, lambda at=at: at, model=model)  # type: ignore[misc]
+                self.places[index] = run.layer(name, at, model=model)
         self._by_parameter = {parameters[index]: place for index, place in self.places.items()}
         self._inputs: dict[int, Slot] = {}
         self._outputs: dict[int, tuple[str | None, Slot, Slot]] = {}  # kind, what is measured, the output
@@ -64,11 +64,9 @@ class Sampler:
                         before[1] if before and not before[2] else None,
                     )
                     self._outputs[place] = None, slots[op.outputs[0]], slots[op.outputs[0]]
-                    self._inputs |= {
-                        place: slots[v]
-                        for v in op.inputs
-                        if v.is_float and v.shape and v in slots and not origin(v).parameter
-                    }
+                    for value in op.inputs:
+                        if value.is_float and value.shape and value in slots and not origin(value).parameter:
+                            self._inputs[place] = slots[value]
                 before = op.order, place, False
             elif before:
                 before = before[0], before[1], before[2] or op.kind in NORMS or op.name == "rsqrt"

@@ -66,7 +66,7 @@ class InputProbe:
             return None
         heads = [(graph.kind_of(node), graph.saved(node, "target")) for node in nodes if graph.kind_of(node) in _LOSSES]
 
-        def loss_with(shuffled: torch.Tensor | None) -> torch.Tensor | None:
+        def loss_with(shuffled: Any) -> torch.Tensor | None:
             own = map_leaves(
                 lambda t: t.detach().roll(len(t) // 2, 0) if t is shuffled else t.detach().clone(),
                 (args, kwargs),

@@ -109,7 +109,7 @@ class LoopWatch:
 
     def _clip(self, original: Callable, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = [parameters] if torch.is_tensor(parameters) else list(parameters)
-        limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
+        limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value", 0))
         with self.tracer.aside("loop"):
             if tensors and limit < 1e6:  # a huge limit only measures the norm
                 self.refresh_holders()
@@ -164,7 +164,10 @@ class LoopWatch:
         some_left = any(p not in self._zeroed for _, p in graded)
         for tensor, parameter in graded:
             if not tensor.requires_grad:
-                how = "it no longer requires a gradient, but the optimizer still applies its old one, with momentum or decay"
+                how = (
+                    "it no longer requires a gradient, but the optimizer still "
+                    "applies its old one, with momentum or decay"
+                )
                 self._watched.append((tensor, fingerprint(tensor), how))
             elif some_left and parameter in self._zeroed and not is_nonzero(tensor.grad):
                 self._watched.append(

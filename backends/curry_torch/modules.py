@@ -2,9 +2,9 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -16,6 +16,8 @@ _made: dict[int, tuple[weakref.ref, Location | None]] = {}  # by identity: a mod
 
 
 def note_creation(module: nn.Module, *_: Any, **__: Any) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        return
     outside = (f for f in user_frames() if not (f.f_code.co_name == "__init__" and f.f_locals.get("self") is module))
     key = id(module)
     _made[key] = weakref.ref(module, lambda _: _made.pop(key, None)), next(map(location_of, outside), None)
@@ -29,11 +31,15 @@ def live_modules() -> list[nn.Module]:
     return [module for reference, _ in list(_made.values()) if (module := reference()) is not None]
 
 
+def _author(module: nn.Module) -> str:
+    return _author_of(cast(Hashable, type(module)))
+
+
 @cache
-def _author(kind: type) -> str:
+def _author_of(kind: Any) -> str:
     if kind.__module__.startswith("torch."):
         return "torch"
-    forward = getattr(inspect.unwrap(kind.forward), "__code__", None)  # type: ignore[attr-defined]
+    forward = getattr(inspect.unwrap(kind.forward), "__code__", None)
     return "user" if kind.__module__ == "__main__" or (forward and is_user_file(forward.co_filename)) else "library"
 
 
@@ -57,10 +63,7 @@ class ModuleStack:
 
     def has_weights(self, module: nn.Module) -> bool:
         if id(module) not in self.roots and any(m._parameters or unlisted(m) for m in module.modules()):
-            if (
-                all(p is None for m in module.modules() for p in m._parameters.values())
-                and _author(type(module)) == "torch"
-            ):
+            if all(p is None for m in module.modules() for p in m._parameters.values()) and _author(module) == "torch":
                 return False
             self.roots[id(module)] = module
             for name, child in unwrapped(module).named_modules():
@@ -72,7 +75,7 @@ class ModuleStack:
         self._stack.append((module, self.top))
         if parent is not None and id(module) not in self._names and len(self.strays) < 1000:
             self.strays[id(module)] = module, parent
-        author, extra = _author(type(module)), {}
+        author, extra = _author(module), {}
         if author == "torch":
             extra = {key: self.top[1][key] for key in ("in_library",) if key in self.top[1]}
             if at := made_at(module):
@@ -121,15 +124,15 @@ def describe_parameters(
             if parameter.in_model:
                 continue
             parameter.name, parameter.model, parameter.in_model, parameter.in_eval = name, label, True, not top.training
-            parameter.created_at = parameter.created_at or (made_at(owner) if _author(type(owner)) != "user" else None)
-            parameter.by_user = not any(_author(type(module)) == "library" for module in (*chain, owner))
+            parameter.created_at = parameter.created_at or (made_at(owner) if _author(owner) != "user" else None)
+            parameter.by_user = not any(_author(module) == "library" for module in (*chain, owner))
             parameter.in_collection = any(isinstance(module, nn.ModuleList | nn.ModuleDict) for module in chain)
     for index, top in enumerate(tops):
         loose = [(f"{path}.{name}".strip("."), item) for path, m in top.named_modules() for name, item in unlisted(m)]
         loose += [
             (type(m).__name__, m)
             for m, parent in stack.strays.values()
-            if _author(type(m)) == "torch" and made_at(m) and _is_made_in_forward(m, parent)
+            if _author(m) == "torch" and made_at(m) and _is_made_in_forward(m, parent)
         ]
         for name, item in loose:
             for own, tensor in item.named_parameters(name) if isinstance(item, nn.Module) else [(name, item)]:

@@ -61,9 +61,7 @@ class Recorder:
         patches.after(torch.optim.Optimizer, "__init__", lambda *_, **__: setattr(self, "_has_optimizer", True))
         patches.after(torch.amp.GradScaler, "scale", self._note_scaling)
         if not self.names.models:
-            patches.after(
-                torch.nn.Module, "__init__", lambda module, *_, **__: _is_compiling() or note_creation(module)
-            )
+            patches.after(torch.nn.Module, "__init__", note_creation)
         patches.callback(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
         patches.callback(optimizers.register_optimizer_step_post_hook(self._after_step).remove)
         return patches

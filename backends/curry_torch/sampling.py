@@ -59,9 +59,8 @@ class Names:
                     ):
                         name = (path or label) if own == "weight" else f"{path}.{own}".strip(".")
                         sharded = any(placement.is_shard() for placement in getattr(weight, "placements", ()))
-                        place = self.run.layer(
-                            name, lambda m=module, n=name: made_at(m) or definition_of(n), model=label, sharded=sharded
-                        )  # type: ignore[misc]
+                        at = made_at(module) or definition_of(name)
+                        place = self.run.layer(name, at, model=label, sharded=sharded)
                         self._places[id(weight)] = weight, place
 
 

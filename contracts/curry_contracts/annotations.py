@@ -41,7 +41,7 @@ Contract = ArrayContract | AnyOf | Members | Every
 def contract_of(annotation: Any) -> Contract | None:
     """None for an annotation that says nothing about an array."""
     annotation = getattr(annotation, "__value__", annotation)  # a `type` alias
-    if isinstance(annotation, type) and issubclass(annotation, AbstractArray):
+    if AbstractArray in getattr(annotation, "__mro__", ()):
         axes = parse_shape(annotation.dim_str)
         for axis in axes:
             if axis.expression:

@@ -72,7 +72,7 @@ def _decorate(target: Any, same_device: bool, scope: dict[str, Any]) -> Any:
         init = target.__init__  # type: ignore[misc]
         init.__annotations__ |= {f.name: f.type for f in dataclasses.fields(target) if f.name in init.__annotations__}
         scope = {**vars(sys.modules[target.__module__]), **scope, target.__name__: target}
-        target.__init__ = _decorate(init, same_device, scope)  # type: ignore[misc]
+        target.__init__ = _decorate(init, same_device, scope)  # type: ignore[misc, method-assign]
         return target
     try:
         return _wrap(target, Signature(target, same_device, scope))
@@ -124,13 +124,14 @@ def _wrap(function: Callable, signature: Signature) -> Callable:
 
     parameters = list(signature.parameters.values())
     bare = inspect.Signature([p.replace(annotation=p.empty, default=p.empty) for p in parameters])
-    spelled = {
+    spelled: dict[Any, str] = {
         inspect.Parameter.VAR_POSITIONAL: "*{0}",
         inspect.Parameter.VAR_KEYWORD: "**{0}",
         inspect.Parameter.KEYWORD_ONLY: "{0}={0}",
     }
     awaits = inspect.iscoroutinefunction(function)
-    call = f"{'await ' * awaits}_curry_function({', '.join(spelled.get(p.kind, '{0}').format(p.name) for p in parameters)})"  # type: ignore[call-overload]
+    passed_on = ", ".join(spelled.get(p.kind, "{0}").format(p.name) for p in parameters)
+    call = f"{'await ' * awaits}_curry_function({passed_on})"
     # With a single array there is no second device to differ from.
     devices = signature.same_device and len(signature.contracts) + (signature.result is not None) > 1
     source = _TEMPLATE.replace("type(", "_curry_type(").format(

@@ -52,7 +52,8 @@ class Inspection:
         self.stage, self.prediction = "predicted", [tag, hypothesis]
         return [
             f"Prediction: {tag}, {hypothesis}.",
-            f'Next: add one pin, curry.handoff("{tag}", ...) with what you expect there, and run `curry inspect` again.',
+            f'Next: add one pin, curry.handoff("{tag}", ...) with what '
+            f"you expect there, and run `curry inspect` again.",
         ]
 
     def advance(self, trial: Trial) -> list[str]:
@@ -89,7 +90,8 @@ class Inspection:
         self.survey, self.lines = list(crash.survey), _line_digests(trial)
         self.pins = [row["tag"] for row in trial.declared if row["expects"]]
         return [
-            "Next: say which handoff is at fault, and how: `curry inspect --predict TAG H1` (a dimension) or H2 (a device or dtype)."
+            "Next: say which handoff is at fault, and how: `curry inspect "
+            "--predict TAG H1` (a dimension) or H2 (a device or dtype)."
         ]
 
     def _still_failing(self, trial: Trial, rows: list[dict]) -> list[str]:
@@ -97,7 +99,8 @@ class Inspection:
         if crash and self.pin and self.pin["status"] == "diverged":
             self.outcome, self.held = "unchanged", [self.pin["tag"], crash.detail] == self.prediction
             return [
-                f"Outcome: unchanged. The pin at {self.pin['at']} diverges with {crash.detail}. {self._on_prediction()}",
+                f"Outcome: unchanged. The pin at {self.pin['at']} diverges "
+                f"with {crash.detail}. {self._on_prediction()}",
                 "Next: correct the tensor upstream of the pin, and run again.",
             ]
         if crash and _error_of(crash) != self.error:
@@ -133,7 +136,8 @@ class Inspection:
             self.green = []
             if unknown:
                 return [
-                    f"Outcome: cleared, but there is no verdict while a row is UNKNOWN: {', '.join(unknown)}. Give it an expectation, or remove it."
+                    f"Outcome: cleared, but there is no verdict while a row is UNKNOWN: "
+                    f"{', '.join(unknown)}. Give it an expectation, or remove it."
                 ]
             why = (
                 "only the crash line was patched, and the fault is upstream"

@@ -185,7 +185,7 @@ def reads_arguments(axes: tuple[Axis, ...]) -> list[str]:
 
 
 def _evaluate(tree: tuple, bindings: Bindings, arguments: Mapping[str, Any]) -> Any:
-    kind, name = tree[0], tree[1] if len(tree) > 1 else None
+    kind, name = tree[0], tree[1]
     if kind == "constant":
         return name
     if kind in ("axis", "argument"):

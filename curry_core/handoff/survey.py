@@ -2,6 +2,7 @@
 
 import traceback
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from curry_core.config import CRASH_CODES
@@ -38,7 +39,7 @@ def observe(observation: "Observation") -> None:
     """Under `curry check`, the latest call of each of the script's handoffs is a row."""
     from curry_core.handoff.pin import listening
 
-    observation.keep_alive.append(context := listening(lambda *call: add_row(observation.handoffs, *call, once=True)))
+    observation.keep_alive.append(context := listening(partial(add_row, observation.handoffs, once=True)))
     context.__enter__()
 
 

@@ -251,6 +251,7 @@ def remarks(ops: list[Op]) -> list[str]:
     moves = {op.at for op in ops if op.module and op.attrs.get("moves")}
     if len(moves) > 1:
         found.append(
-            f"the forward pass moves tensors between devices on {len(moves)} lines; move the batch once, and register buffers"
+            f"the forward pass moves tensors between devices on {len(moves)} "
+            f"lines; move the batch once, and register buffers"
         )
     return list(dict.fromkeys(found))[:8]

@@ -88,10 +88,10 @@ class Run:
         self.is_deep(step)
         return step + (1 - step) % self.config.every if self.config.every else self._next_deep
 
-    def layer(self, name: str, at: Callable[[], Location | None] = lambda: None, **details: Any) -> int:
+    def layer(self, name: str, at: Location | None = None, **details: Any) -> int:
         if name not in self._places:
             self._places[name] = len(self.layers)
-            self.layers.append(Layer(name, *(at() or (None, None)), depth=len(self.layers)))  # type: ignore[arg-type, misc]
+            self.layers.append(Layer(name, at.file if at else None, at.line if at else None, depth=len(self.layers)))
         vars(self.layers[self._places[name]]).update(details)
         return self._places[name]
 

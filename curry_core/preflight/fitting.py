@@ -64,7 +64,7 @@ def _same_fit(fitted: Any, data: list[np.ndarray]) -> bool:
         copy = type(fitted)(**fitted.get_params(deep=False)).fit(*data)
     except (ValueError, TypeError, AttributeError):
         return False  # not the table that it was made for
-    learned = [(v, getattr(copy, k, None)) for k, v in vars(fitted).items() if k.endswith("_") and k[0] != "_"]
+    learned = [(v, getattr(copy, k, ())) for k, v in vars(fitted).items() if k.endswith("_") and k[0] != "_"]
     return bool(learned) and all(
         np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=1e-4, equal_nan=True)
         if np.asarray(a).dtype.kind in "fiu"

@@ -106,7 +106,7 @@ def _last_layer_output(run: Pass) -> Value | None:
 def _on_input(mask: np.ndarray, value: Value) -> np.ndarray:
     if mask.size % value.size:
         return np.zeros(value.shape, bool)  # a bag of embeddings: its tokens can't be told apart
-    return mask.reshape(value.size, -1).any(1).reshape(value.shape)
+    return np.reshape(mask.reshape(value.size, -1).any(1), value.shape)
 
 
 def _one_sample(mask: np.ndarray, output: Value, rows: int, root: Value) -> bool:

@@ -100,7 +100,8 @@ def read_split(pipeline: Any, seconds: float, consume: bool = False) -> Split:
             if len(split.digests) >= MAX_SAMPLES or (time.monotonic() > deadline and split.digests):
                 return split
             fields = [_field(leaf) for _, leaf in leaves(_lists_as_arrays(sample))]
-            # The first field alone names a sample, unless it is a bare number: labels and ids may differ between copies.
+            # The first field alone names a sample, unless it is a bare number: labels and ids may differ between
+            # copies.
             rich = fields and isinstance(fields[0], np.ndarray) and fields[0].dtype == np.float32 and fields[0].size > 3
             split.digests.append(digest(b"".join(map(_as_bytes, fields[:1] if rich else fields))))
             first = fields[0] if fields else None

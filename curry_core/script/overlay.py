@@ -14,6 +14,7 @@ from typing import Any
 
 from curry_core.patching import Patches
 
+MAX_COPY = 2 << 30
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _NAMES = ("open", "stat", "lstat", "mkdir", "listdir", "scandir", "remove", "rmdir", "replace", "chdir", "getcwd")
 real = SimpleNamespace(**{name: getattr(os, name) for name in _NAMES}, file=io.open, rmtree=shutil.rmtree)
@@ -86,6 +87,8 @@ class Overlay:
         if keep and not _exists(copy) and not self.is_hidden(full) and _exists(full):
             if _is_folder(full):
                 real.mkdir(copy)
+            elif real.stat(full).st_size > MAX_COPY:
+                self.end(f"the script opens {full} for changing, and it is over the 2 GiB that curry will copy")
             else:
                 with real.file(full, "rb") as source, real.file(copy, "wb") as target:
                     shutil.copyfileobj(source, target)

@@ -22,7 +22,8 @@ HARMLESS = re.compile(
     r"|git (-C \S+ )?(rev-parse|describe|log|show|status|diff|ls-files|branch --show-current|config --get))(\s|$)"
 )
 LIBRARY_TOOLS = re.compile(
-    r"(\S*/)?(\S*(gcc|g\+\+|cc|c\+\+|clang)\S*|ldconfig|ld|objdump|file|ninja|ptxas|fc-list|sysctl|getconf|lsb_release|git version)(\s|$)"
+    r"(\S*/)?(\S*(gcc|g\+\+|cc|c\+\+|clang)\S*|ldconfig|ld|objdump|file|ninja|"
+    r"ptxas|fc-list|sysctl|getconf|lsb_release|git version)(\s|$)"
 )
 
 # Functions that write or read in native code: (module, owner, name, index of the path, its keyword, writes).
@@ -31,6 +32,7 @@ NATIVE = (
     ("torch", "jit.ScriptModule", "save", 1, "f", True),
     ("torch", "jit.RecursiveScriptModule", "save", 1, "f", True),
     ("torch", "UntypedStorage", "from_file", 0, "filename", False),
+    ("torch.export", "", "save", 1, "f", True),
     ("safetensors", "", "serialize_file", 1, "filename", True),
     ("cv2", "", "imwrite", 0, "filename", True),
     ("cv2", "", "imread", 0, "filename", False),
@@ -45,6 +47,9 @@ IN_PLACE = (
 )
 # Uploads, and writers that work in native threads. They do nothing during a check.
 DROPPED = (
+    ("huggingface_hub.hf_api", ("create_commit", "upload_folder", "upload_file", "upload_large_folder")),
+    ("mlflow", ("set_tracking_uri",)),
+    ("wandb", ("login",)),
     (
         "orbax.checkpoint",
         ("Checkpointer.save", "AsyncCheckpointer.save", "StandardCheckpointer.save", "CheckpointManager.save"),
@@ -76,6 +81,10 @@ def install(scratch: str, end: End) -> None:
     for module, name in ENDS_THE_CHECK:
         when_imported(module, partial(_wrap, name, partial(_refuse_writes, end, f"{module}.{name}")))
     when_imported("huggingface_hub.hf_api", partial(_wrap, "HfApi.create_repo", _pretend_repo))
+    when_imported("huggingface_hub.hf_api", lambda hub: setattr(hub, "create_repo", hub.api.create_repo))
+    when_imported(
+        "wandb", partial(_wrap, "init", lambda init, *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}))
+    )
     when_imported("safetensors", partial(_wrap, "safe_open", partial(_with_path, overlay.for_reading, 0, "filename")))
 
 

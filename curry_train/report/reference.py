@@ -11,13 +11,16 @@ from curry_core.health.rules import RULES
 from curry_core.preflight.rule import all_rules
 
 _CRASHES = (
-    "A tensor operation failed on a wrong dimension (H1).\n\nThe finding points upstream of the crash, at the line that gave "
+    "A tensor operation failed on a wrong dimension (H1).\n\nThe finding "
+    "points upstream of the crash, at the line that gave "
     "the offending axis its size,\nor where the shapes left those of an earlier batch that passed.",
-    "A tensor operation failed on a wrong device or dtype (H2).\n\nThe finding points at the line that introduced it. In JAX "
+    "A tensor operation failed on a wrong device or dtype (H2).\n\nThe "
+    "finding points at the line that introduced it. In JAX "
     "this covers donated buffers and\nleaked tracers; in a survey, an overflow of float16.",
 )
 _NON_FINITE = (
-    "The loss or the gradients are {}.\n\nThe finding names the first step. What follows from it is not reported, and a step "
+    "The loss or the gradients are {}.\n\nThe finding names the first "
+    "step. What follows from it is not reported, and a step "
     "that\na loss scaler skips is no fault."
 )
 _NOTES = (Flag.IGNORED_CHANNELS, Flag.NARROWING, Flag.LOSING_PLASTICITY, Flag.SOLE_RELIANCE)

@@ -82,15 +82,29 @@ FAULTS = [
     ("raw-gradients-applied", "apply_updates", LINEN, APPLY, "apply_updates(params, grads)"),
     ("update-climbs-loss", "tx =", LINEN, ADAM, "optax.chain(optax.scale_by_adam(), optax.scale(1e-2))"),
     ("update-climbs-loss", "tx =", LINEN, ADAM, DECAY_LAST),
-    ("gradient-cut", "lambda", LINEN, "jax.grad(loss_fn, has_aux=True)(params, stats, x, y, key, True)", "jax.grad(lambda p: loss_fn(params, stats, x, y, key, True), has_aux=True)(params)"),
+    (
+        "gradient-cut",
+        "lambda",
+        LINEN,
+        "jax.grad(loss_fn, has_aux=True)(params, stats, x, y, key, True)",
+        "jax.grad(lambda p: loss_fn(params, stats, x, y, key, True), has_aux=True)(params)",
+    ),
     ("validation-in-training-mode", "validate(", LINEN, "*args, False", "*args, True"),
-    ("training-in-eval-mode", "Net().apply", LINEN, "deterministic=not train", "deterministic=True", "use_running_average=not train", "use_running_average=True"),
+    (
+        "training-in-eval-mode",
+        "Net().apply",
+        LINEN,
+        "deterministic=not train",
+        "deterministic=True",
+        "use_running_average=not train",
+        "use_running_average=True",
+    ),
     ("index-out-of-range", "Embed", LINEN, "Embed(50", "Embed(40"),
     ("wrong-dimension", "mean(0)", LINEN, ".mean(1)", ".mean(0)"),
     ("filter-matches-nothing", "bdoy", NNX, 'Contains("body")', 'Contains("bdoy")'),
     ("replicas-drift", "jax.grad", DEVICES, '    grads = jax.lax.pmean(grads, "d")\n', ""),
     ("gradients-summed", "psum", DEVICES, "pmean", "psum"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault[0])
@@ -141,7 +155,10 @@ def test_a_loss_that_cannot_be_traced_still_runs_and_is_skipped(tmp_path):
 
 
 def test_orbax_writes_nothing(tmp_path):
-    save = "import os, orbax.checkpoint as ocp\nsaver = ocp.StandardCheckpointer()\nfor k in jax.random.split(key, 50):\n    w = step(w, k)\n"
+    save = (
+        "import os, orbax.checkpoint as ocp\nsaver = ocp.StandardCheckpointer()\nfor "
+        "k in jax.random.split(key, 50):\n    w = step(w, k)\n"
+    )
     ran = curry(
         tmp_path, "check", source=PLAIN + save + "    saver.save(os.path.abspath('saved'), {'w': w}, force=True)"
     )
@@ -149,9 +166,9 @@ def test_orbax_writes_nothing(tmp_path):
 
 
 def test_a_twin_step_does_not_repeat_the_scripts_callbacks(tmp_path):
-    source = (
-        PLAIN
-        + "f = jax.jit(lambda w, k: (jax.debug.print('ONCE'), step(w, k))[1], donate_argnums=0)\nfor k in jax.random.split(key, 9):\n    w = f(w, k)"
+    source = PLAIN + (
+        "f = jax.jit(lambda w, k: (jax.debug.print('ONCE'), step(w, k))[1], "
+        "donate_argnums=0)\nfor k in jax.random.split(key, 9):\n    w = f(w, k)"
     )
     ran = curry(tmp_path, "watch", source=source)
     assert (ran.output.count("ONCE"), ran.status_of("NAN")) == (9, "passed"), ran.output

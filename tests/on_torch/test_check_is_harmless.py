@@ -61,7 +61,10 @@ def test_a_command_that_cannot_be_diverted_ends_the_check(project):
 
 
 def test_no_child_survives(tmp_path):
-    start = "import subprocess, sys\nprint('CHILD', subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(99)'], start_new_session=True).pid)\n"
+    start = (
+        "import subprocess, sys\nprint('CHILD', subprocess.Popen([sys.executable, '-c', "
+        "'import time; time.sleep(99)'], start_new_session=True).pid)\n"
+    )
     ran = curry(tmp_path, "check", source=start + BY_HAND)
     child = int(ran.output.split("CHILD")[1].split()[0])
     assert ran.status == 0
@@ -70,7 +73,10 @@ def test_no_child_survives(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_the_check_without_a_save(project, number):
-    source = "import time, torch\ntry:\n    print('READY', flush=True)\n    time.sleep(60)\nfinally:\n    torch.save({}, 'best.pt')\n"
+    source = (
+        "import time, torch\ntry:\n    print('READY', flush=True)\n    "
+        "time.sleep(60)\nfinally:\n    torch.save({}, 'best.pt')\n"
+    )
     (project / "train.py").write_text(source)
     process = subprocess.Popen(
         [*CURRY, "check", "train.py"], cwd=project, stdout=subprocess.PIPE, text=True, start_new_session=True

@@ -11,7 +11,8 @@ def make(folder):
     torch.manual_seed(0)
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=40, n_embd=16, n_layer=1, n_head=2))
     data = [{"input_ids": row[:-1], "labels": row[:-1]} for row in torch.randint(40, (240, 13))]
-    args = transformers.TrainingArguments(folder, num_train_epochs=2, logging_steps=5, save_steps=3, save_total_limit=1, use_cpu=True, report_to=[])
+    args = transformers.TrainingArguments(folder, num_train_epochs=2, logging_steps=5,
+        save_steps=3, save_total_limit=1, use_cpu=True, report_to=[])
     return transformers.Trainer(model, args, train_dataset=data)
 """
 ACCELERATE = """

@@ -30,7 +30,10 @@ def dead(window: Window) -> Iterator[Finding]:
         bits, covered = pooled.get(index, (0, 0))
         shares += [bits.bit_count() / max(1, layer.channels)] * 2 * bool(covered >= 2 * FEWEST_ROWS)
         if layer.hidden and sum(share >= window.limits.dead_share for share in shares) >= 2:
-            evidence = f"{max(shares):.0%} of its channels never fire; {np.nanmax(quiet[:, index]):.0%} of its outputs are zero"
+            evidence = (
+                f"{max(shares):.0%} of its channels never fire; "
+                f"{np.nanmax(quiet[:, index]):.0%} of its outputs are zero"
+            )
             yield window.finding(Flag.DEAD, index, f"the activation after {layer.name} is dead", evidence)
 
 

@@ -118,7 +118,10 @@ def losing_plasticity(window: Window) -> Iterator[Finding]:
             and ranks[1][index] < limits.plasticity_rank_share * ranks[0][index]
             and quieter > limits.plasticity_quiet_gain
         ):
-            evidence = f"weights {growth[index]:.1f} times larger, rank {ranks[0][index]:.1f} to {ranks[1][index]:.1f}, {quieter:.0%} more channels silent"
+            evidence = (
+                f"weights {growth[index]:.1f} times larger, rank {ranks[0][index]:.1f} to "
+                f"{ranks[1][index]:.1f}, {quieter:.0%} more channels silent"
+            )
             yield window.finding(
                 Flag.LOSING_PLASTICITY,
                 index,

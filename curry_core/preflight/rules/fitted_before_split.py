@@ -34,7 +34,7 @@ def fitted_before_split(facts: Facts) -> Iterator[Finding]:
     ]
     if facts.fits and not scored:
         scored = set(row_digests(max(held_out, key=np.size))) - trained if held_out else set()
-    named = held_out or [run for run in facts.passes if not run.loss and words(run.stack) & HELD_OUT_WORDS]
+    named = bool(held_out) or any(not run.loss and words(run.stack) & HELD_OUT_WORDS for run in facts.passes)
     for fit in facts.fits:
         shared = len(scored & fit.digests)
         also_others = scored - fit.digests  # rows that the fit never saw: then the rest were training rows

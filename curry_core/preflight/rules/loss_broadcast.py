@@ -32,10 +32,8 @@ def loss_broadcast(facts: Facts) -> Iterator[Finding]:
     for run in facts.distinct_training():
         if run.loss is None:
             continue
-        own = set(run.ops)
-        near = upstream(
-            [run.loss], through=lambda op: op.kind not in LAYERS, follow=lambda value: value.producer in own
-        )
+        own = {value for op in run.ops for value in op.outputs}
+        near = upstream([run.loss], through=lambda op: op.kind not in LAYERS, follow=own.__contains__)
         users = consumers(near)
         for op in near:
             if op.kind not in (Kind.ARITHMETIC, Kind.REGRESSION, Kind.BCE_LOGITS):

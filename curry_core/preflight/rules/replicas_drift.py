@@ -36,7 +36,8 @@ def replicas_drift(facts: Facts) -> Iterator[Finding]:
             "start every replica from the same weights" if from_start else facts.words["average"],
             first.at,
             evidence=(
-                f"replica {drifting[0]} differs from replica {first.rank} from step {apart[drifting[0]].index(True) + 1}",
+                f"replica {drifting[0]} differs from replica {first.rank} "
+                f"from step {apart[drifting[0]].index(True) + 1}",
             ),
             ranks=(first.rank, *drifting),
             severity=(Severity.WARNING if first.applied_gradient == others[0].applied_gradient != [] else Severity.NOTE)

@@ -13,6 +13,5 @@ curry_core.script.boot.start()
 
 # This file hides any other of its name, so run that one too.
 if (_spec := importlib.machinery.PathFinder.find_spec("sitecustomize")) and _spec.loader:
-    _spec.loader.exec_module(
-        sys.modules.__setitem__("sitecustomize", _own := importlib.util.module_from_spec(_spec)) or _own
-    )
+    sys.modules["sitecustomize"] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules["sitecustomize"])
