@@ -6,12 +6,14 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import cache
+from importlib.util import find_spec
 from types import FrameType
 from typing import NamedTuple
 
 _PACKAGES = ("curry_core", "curry_train", "curry_contracts", "curry_torch", "curry_jax")
-_LIBRARY_MARKS = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages", *_PACKAGES))
-_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts"))
+_LIBRARY_MARKS = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
+_OWN_FOLDERS = [os.path.dirname(spec.origin) for spec in map(find_spec, _PACKAGES) if spec and spec.origin]
+_LIBRARY_FOLDERS = tuple(folder + os.sep for folder in (*map(sysconfig.get_path, ("stdlib", "scripts")), *_OWN_FOLDERS))
 
 user_files: dict[str, None] = {}  # every file of the user's met so far, in order
 
@@ -33,7 +35,7 @@ class Location(NamedTuple):
 def is_user_file(path: str) -> bool:
     if path.startswith("<"):
         return path.startswith(("<ipython", "<stdin>", "<python-input"))
-    if path.startswith(_LIBRARY_FOLDERS) or any(mark in path for mark in _LIBRARY_MARKS):
+    if os.path.normpath(path).startswith(_LIBRARY_FOLDERS) or any(mark in path for mark in _LIBRARY_MARKS):
         return False
     user_files[path] = None
     return True

@@ -104,7 +104,8 @@ class Program:
         known = {slot: edit(slot, value) if edit else value for slot, value in given.items()}
         for node in self.needed_for(wanted)[0]:
             operands = [known.get(slot, slot.literal) for slot in node.inputs]
-            if alone and node.name in _ACROSS_DEVICES:
+            by_position = any(isinstance(axis, int) for axis in node.eqn.params.get("axes") or ())  # as under vmap
+            if alone and node.name in _ACROSS_DEVICES and not by_position:
                 results = operands
             elif alone and node.name == "axis_index":
                 results = [np.int32(0)]

@@ -31,7 +31,7 @@ class Surveyed:
         if self._overflow or op.name in ("masked_fill", "where", "full", "log", "empty", "empty_like") or not operands:
             return
         if any(half.isinf().any() for half in halves) and all(t.isfinite().all() for t in operands):
-            cause = "H2: a value overflows float16 here", "use bfloat16, or compute this part in float32", op.at
+            cause = "a value overflows float16 here", "use bfloat16, or compute this part in float32", op.at
             self._overflow = Crash(OverflowError(f"{op.name} gave a value beyond 65504"), op, known_cause=cause)
 
     def ops(self) -> list[Op]:

@@ -103,7 +103,7 @@ def _judge(outcome: Any, usual: list[Triple] | None) -> Finding | None:
         return diagnose_crash(outcome, None, []) or fallback
     for now, then in zip(outcome, usual or ()):
         if len(now.shape) != len(then.shape):
-            message = f"H1: the output has shape {now.shape}, where the usual batch gives {then.shape}"
+            message = f"the output has shape {now.shape}, where the usual batch gives {then.shape}"
             return Finding(
                 message,
                 "name the axis that squeeze should drop",

@@ -46,7 +46,7 @@ def explain(crash: Crash) -> Finding:
     name = assigned[1] if assigned else "x"
     made = suspect.value.producer
     return Finding(
-        f"{suspect.hypothesis}: {suspect.why}",
+        suspect.why,
         f'correct it here, and pin it with curry.handoff("{name}", {name}, {suspect.expected})',
         suspect.at or op.at,
         made.module or None if made else None,
@@ -231,7 +231,7 @@ def _survey(ops: list[Op], crash: Crash, suspect: Suspect) -> list[dict[str, Any
                 "tag": tag,
                 "triple": str(value.triple),
                 "status": status,
-                "at": str(op.at if op else ""),
+                "at": str(op.at if op and op.at else ""),
                 "declared": False,
                 "order": op.order if op else -1,
             }

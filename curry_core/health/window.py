@@ -86,10 +86,12 @@ class Window:
         *evidence: str,
         detail: int | str | None = None,
         severity: Severity = Severity.WARNING,
+        shown_by: np.ndarray | None = None,
     ) -> Finding:
+        """`shown_by` marks the window's samples that show it, where not all do."""
         own = None if layer is None else self.layers[layer]
         at = Location(own.file, own.line) if own and own.file and own.line else None
-        steps = (self.recent[0].step, self.step)
+        steps = (self.recent[0 if shown_by is None else int(shown_by.argmax())].step, self.step)
         where = own.name if own else None
         return Finding(
             message,

@@ -34,7 +34,13 @@ def dead(window: Window) -> Iterator[Finding]:
                 f"{max(shares):.0%} of its channels never fire; "
                 f"{np.nanmax(quiet[:, index]):.0%} of its outputs are zero"
             )
-            yield window.finding(Flag.DEAD, index, f"the activation after {layer.name} is dead", evidence)
+            yield window.finding(
+                Flag.DEAD,
+                index,
+                f"the activation after layer {layer.name} is dead",
+                evidence,
+                shown_by=quiet[:, index] > 0.9,
+            )
 
 
 def saturated(window: Window) -> Iterator[Finding]:
@@ -48,5 +54,9 @@ def saturated(window: Window) -> Iterator[Finding]:
         if (layer := window.layers[index]).hidden:
             evidence = f"{np.nanmax(shares[:, index]):.0%} of its outputs pass almost no gradient"
             yield window.finding(
-                Flag.SATURATED, index, f"the {layer.activation} after {layer.name} is saturated", evidence
+                Flag.SATURATED,
+                index,
+                f"the {layer.activation} after layer {layer.name} is saturated",
+                evidence,
+                shown_by=shares[:, index] >= window.limits.saturated_share,
             )

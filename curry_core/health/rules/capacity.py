@@ -31,7 +31,7 @@ def dead_channels(window: Window) -> Iterator[Finding]:
                 if count >= window.limits.dead_channel_warning_share * layer.channels
                 else Severity.NOTE
             )
-            message = f"{count} of {layer.channels} channels after {layer.name} never fire"
+            message = f"{count} of {layer.channels} channels after layer {layer.name} never fire"
             yield window.finding(Flag.DEAD_CHANNELS, index, message, detail=count, severity=severity)
 
 
@@ -50,7 +50,7 @@ def ignored_channels(window: Window) -> Iterator[Finding]:
     for index, bits in covered.items():
         layer, count = window.layers[index], (bits & ~silent.get(index, (0, 0))[0]).bit_count()
         if len(window.deep) >= 4 and count and count >= window.limits.ignored_channel_share * layer.channels:
-            message = f"{count} of {layer.channels} channels after {layer.name} are alive, but get no gradient"
+            message = f"{count} of {layer.channels} channels after layer {layer.name} are alive, but get no gradient"
             yield window.finding(Flag.IGNORED_CHANNELS, index, message, detail=count, severity=Severity.NOTE)
 
 
@@ -79,8 +79,8 @@ def leakage(window: Window) -> Iterator[Finding]:
 def narrowing(window: Window) -> Iterator[Finding]:
     """The update has collapsed into few directions, compared with earlier in this run.
 
-    In most matrices, its effective rank is under `narrowing_share` of its earlier peak. It is a note: healthy
-    runs narrow too as they converge. The calibration figures in docs/watching.md say how often.
+    In most matrices, its effective rank is under `narrowing_share` of its earlier peak. It is a note: the one
+    sick run that it was tried on is made up, and says little about real ones. docs/watching.md has the figures.
     """
     ranks = window.column("update_rank", window.deep)
     now = median(window.measured(np.where(ranks > 0, ranks, np.nan), "updates", "no update could be measured"))
@@ -102,7 +102,7 @@ def losing_plasticity(window: Window) -> Iterator[Finding]:
 
     Against the first window: weights by `plasticity_weight_growth`, rank to `plasticity_rank_share`, and the
     share of silent channels up by `plasticity_quiet_gain`. It is a note: a network that has solved an easy
-    task shows the same three trends. The calibration figures in docs/watching.md say how often.
+    task can show the same three trends. docs/watching.md has the figures.
     """
     window.measured(window.column("quiet"), "activations", NO_ACTIVATIONS)
     if window.step < FEWEST_STEPS or not window.deep:
@@ -125,7 +125,7 @@ def losing_plasticity(window: Window) -> Iterator[Finding]:
             yield window.finding(
                 Flag.LOSING_PLASTICITY,
                 index,
-                f"{window.layers[index].name} is losing its ability to learn",
+                f"layer {window.layers[index].name} is losing its ability to learn",
                 evidence,
                 severity=Severity.NOTE,
             )

@@ -65,7 +65,7 @@ def missing_normalisation(window: Window) -> Iterator[Finding]:
         earlier = start.get(layer.upstream, np.nan) if layer.upstream is not None else np.nan
         start[index] = sizes[index] if np.isnan(earlier) else earlier
         if (gain := sizes[index] / max(start[index], 1)) > window.limits.signal_gain:
-            message = f"the signal has grown {gain:,.0f}-fold when it reaches {layer.name}"
+            message = f"the signal has grown {gain:,.0f}-fold when it reaches layer {layer.name}"
             yield window.finding(
                 Flag.MISSING_NORMALISATION,
                 index,

@@ -54,7 +54,8 @@ def overstepping(window: Window) -> Iterator[Finding]:
     """
     window.need_samples(4)
     ratios = window.measured(window.update_ratios(), "updates", NO_UPDATES)
-    peak = np.nan_to_num(median(ratios.T)).max()
+    medians = np.nan_to_num(median(ratios.T))
+    peak = medians.max()
     first, later = window.losses(window.first[:1]), window.losses(window.recent)[-3:]
     if peak > window.limits.overstepping_ratio and (not first or not later or min(later) > 0.9 * first[0]):
         layer = int(np.nan_to_num(ratios).max(0).argmax())
@@ -63,4 +64,5 @@ def overstepping(window: Window) -> Iterator[Finding]:
             layer,
             "the updates are larger than the weights",
             f"one step changed the median matrix by {peak:.2g} times its size",
+            shown_by=medians > window.limits.overstepping_ratio,
         )
