@@ -7,7 +7,8 @@ nox.options.reuse_venv = "yes"
 nox.options.default_venv_backend = "venv"
 
 TORCH = ["torch==2.13.0"]
-JAX = ["jax", "flax", "optax", "equinox"]
+# Flax 0.12.12 can't import NNX beside JAX 0.12.2.
+JAX = ["jax<0.12.2", "flax", "optax", "equinox"]
 TRAINERS = ["lightning", "transformers", "accelerate", "tensorboard", "scikit-learn", "ipython", "playwright"]
 TEST = nox.project.dependency_groups(nox.project.load_toml("pyproject.toml"), "test")
 QUICK = ["tests/core", "tests/conformance", "tests/test_examples.py"]

@@ -61,7 +61,7 @@ def without_callbacks(jaxpr: Any) -> Any:
     """A jaxpr less the user's prints and logging callbacks, which mustn't run twice."""
 
     def strip(value: Any) -> Any:
-        if isinstance(value, core.ClosedJaxpr | core.Jaxpr) and value.effects:
+        if hasattr(value, "eqns") and value.effects:
             inner = getattr(value, "jaxpr", value)
             return without_callbacks(value) if inner is value else value.replace(jaxpr=without_callbacks(inner))
         return tuple(map(strip, value)) if type(value) is tuple else value

@@ -1,6 +1,5 @@
 """Facts for `run_preflight`. JAX's models are values, so a probe can leave no trace on them."""
 
-import sys
 from typing import Any
 
 import jax
@@ -126,7 +125,10 @@ def _selected(setup: Setup, model: Model, optimizer: Any) -> tuple[Any, Any]:
     """The transformation, and the parameters that it is given."""
     if not hasattr(optimizer, "wrt"):
         return optimizer, model.params
-    return optimizer.tx, sys.modules["flax.nnx"].as_pure(sys.modules["flax.nnx"].state(setup.model, optimizer.wrt))
+    from flax import nnx
+
+    pure = getattr(nnx, "as_pure", None) or nnx.pure  # its name in older releases
+    return optimizer.tx, pure(nnx.state(setup.model, optimizer.wrt))
 
 
 def _describe_optimizer(setup: Setup, model: Model, optimizer: Any, facts: Facts) -> None:

@@ -67,7 +67,7 @@ def measure_influence(run: Pass, probe: Probe, to_numpy: Callable[[Any], np.ndar
     *_, root = earlier
     influence.batch = output.shape[0] if output.shape[0] in root.shape[:-1] or rows % root.shape[0] else root.shape[0]
     if influence.batch > 1 and influence.batch in root.shape:
-        influence.mixed = not _one_sample(earlier[root], output, rows, root)
+        influence.mixed = not _one_sample(earlier[root], influence.batch, output, rows, root)
     verdicts = [
         bool(np.moveaxis(masks[value], a.time_axis, 0)[influence.position + 1 :].any())
         for a in influence.alignments
@@ -109,12 +109,9 @@ def _on_input(mask: np.ndarray, value: Value) -> np.ndarray:
     return np.reshape(mask.reshape(value.size, -1).any(1), value.shape)
 
 
-def _one_sample(mask: np.ndarray, output: Value, rows: int, root: Value) -> bool:
+def _one_sample(mask: np.ndarray, batch: int, output: Value, rows: int, root: Value) -> bool:
     touched = axes_touched(mask)
-    if any(
-        axis.sum() == 1 and len(axis) > 1 and (not index or len(axis) == output.shape[0] != mask.shape[0])
-        for index, axis in enumerate(touched)
-    ):
+    if touched[mask.shape.index(batch)].sum() == 1:
         return True
     per_position = mask.ndim > 1 and (
         rows == mask.shape[0] * mask.shape[1] or mask.shape[1] in output.shape[: max(1, len(output.shape) - 1)]

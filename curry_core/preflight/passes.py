@@ -203,9 +203,11 @@ def active_dropout(ops: list[Op]) -> list[Op]:
     """The operations that drop units: dropout layers and functions, and random masks multiplied in by hand."""
     # A flag that is an array picks between the dropped and the whole at run time, so the trace can't tell.
     switched = [
-        op for op in ops if op.name == "where" and any(value.is_data and not value.shape for value in op.inputs)
+        op
+        for op in ops
+        if op.name in ("where", "cond") and any(value.is_data and not value.shape for value in op.inputs)
     ]
-    optional = {made for op in switched for made in upstream(op.inputs, lambda made: made.kind is Kind.ARITHMETIC)}
+    optional = {made for op in switched for made in upstream(op.inputs, lambda made: made.kind not in LAYERS)}
     return [op for op in ops if op not in optional and (op.drops or _masks_at_random(op))]
 
 
