@@ -47,6 +47,15 @@ def frames_of(eqn: Any) -> list[tuple[CodeType, int]]:
     return list(zip(*traceback.raw_frames())) if traceback else []
 
 
+def carries_of(scan: Any) -> range:
+    """Which of a scan's operands are carried."""
+    params = scan.params
+    constants, carried = (
+        map(len, params["ft_in"].unpack()[:2]) if "ft_in" in params else (params["num_consts"], params["num_carry"])
+    )
+    return range(constants, constants + carried)
+
+
 def bind(eqn: Any, operands: Sequence[Any], without_mesh: bool) -> list[Any]:
     params = eqn.primitive.get_bind_params(eqn.params)
     functions, params = params if isinstance(params, tuple) else ((), params)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from curry_core.preflight.facts import Parameter
 from curry_core.source import Location
 from curry_core.trace import LOSSES, Kind, Op, Value, origin
+from curry_jax import private
 from curry_jax.arrays import is_float, triple
 from curry_jax.op_kinds import BY_PRIMITIVE, Group, groups_of
 from curry_jax.program import Program, Slot
@@ -122,8 +123,7 @@ class Tracer:
 
     def _add_scan(self, body: Program, group: Group, operands: list[Value], trace: Trace) -> tuple[Kind, list[Value]]:
         """The body is traced once. Every result then counts as depending on all of the body's, as carries may."""
-        params = group.nodes[0].eqn.params
-        carries = range(params["num_consts"], params["num_consts"] + params["num_carry"])
+        carries = private.carries_of(group.nodes[0].eqn)
         any_learns = any(value.learns for value in operands)
         inner = []
         for index, (slot, value) in enumerate(zip(body.inputs, operands)):

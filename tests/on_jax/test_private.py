@@ -22,6 +22,11 @@ def test_equations_have_frames_and_can_be_bound_again():
     assert private.bind(eqn, [jnp.float32(-2)], True) == [0]
 
 
+def test_a_scans_carries():
+    scan = jax.make_jaxpr(lambda x, k: jax.lax.scan(lambda c, y: (c + y * k, c), jnp.zeros(()), x))(jnp.ones(3), 1.0)
+    assert private.carries_of(scan.eqns[-1]) == range(1, 2)
+
+
 def test_emit_reports_once_under_vmap_and_grad():
     seen = []
 
