@@ -58,8 +58,10 @@ def process(*command):
 
 
 def peak_megabytes(*command):
-    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    return os.wait4(child.pid, 0)[2].ru_maxrss / 1024
+    """Through a small parent of its own: a child starts with its parent's peak."""
+    run = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], capture_output=True); "
+    read = "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    return int(subprocess.check_output([sys.executable, "-c", run + read, *command])) / 1024
 
 
 def start_up(_):
@@ -117,7 +119,7 @@ def check(_):
     ):
         bare = process(sys.executable, SCRIPT, backend, name, str(steps))
         checked = process(*CURRY, "check", "--steps", str(steps), SCRIPT, backend, name, "1000")
-        show(f"check, {backend} {name}", {"script": bare, "curry check": checked}, 1 if name == "gpt2" else 3)
+        show(f"check, {backend} {name}", {"script": bare, "curry check": checked}, 1 if name == "gpt2" else 2)
 
 
 def preflight(device):
@@ -237,7 +239,6 @@ def data(_):
         print(f"leak check, {rows:,} rows: {seconds:.2f} s")
 
 
-# Sections that measure a child's peak memory come first: a child starts with its parent's peak.
 SECTIONS = {
     section.__name__: section for section in (start_up, records, check, data, preflight, contracts, watch, watch_jax)
 }

@@ -1,6 +1,7 @@
 """The training loop as events: backward passes, clearing, clipping and steps, by an optimizer or by hand."""
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +31,7 @@ class LoopWatch:
         self._carried: set[Parameter] = set()  # and then added to
         self._zeroed: set[Parameter] = set()
         self._watched: list[tuple[torch.Tensor, Any, str]] = []
-        self._stepping: list[tuple[bool, int, bool]] = []
+        self._stepping: list[tuple[ExitStack, int, bool]] = []
         self._scaled = self._stepped_by_hand = self._perturbed = False
 
     def install(self, patches: Patches) -> None:
@@ -135,11 +136,13 @@ class LoopWatch:
                 self._watch_frozen(held_by(optimizer))
                 for listener in self.before_step:
                     listener(optimizer)
-        self._stepping.append((self.tracer.muted, len(self.events), has_closure))
-        self.tracer.muted = self.tracer.muted or not has_closure
+        self._stepping.append((quiet := ExitStack(), len(self.events), has_closure))
+        if not has_closure:
+            quiet.enter_context(self.tracer.mute())
 
     def _leave_step(self, optimizer: Any, *_: Any) -> None:
-        self.tracer.muted, first_event, has_closure = self._stepping.pop()
+        quiet, first_event, has_closure = self._stepping.pop()
+        quiet.close()
         self._facts_of(optimizer).steps += 1
         if self._stepping:
             return

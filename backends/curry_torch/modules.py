@@ -92,7 +92,7 @@ def unlisted(module: nn.Module) -> list[tuple[str, Any]]:
     """Layers and trainable tensors that a module keeps in plain attributes, lists and dicts."""
     found = []
     for name, value in vars(module).items():
-        if name.startswith("_"):
+        if name[0] == "_" or type(value) in (int, float, bool, str):
             continue
         many = isinstance(value, list | tuple | dict)
         items = (value.items() if isinstance(value, dict) else enumerate(value[:256])) if many else [(None, value)]

@@ -139,7 +139,7 @@ class Observer:
 
     def _collect(self) -> None:
         self.tracer.muted = True
-        with torch.no_grad():
+        with self.tracer.mute(), torch.no_grad():
             self.loaders.collect() if self.facts.events is None else self._collect_training()
 
     def _collect_training(self) -> None:

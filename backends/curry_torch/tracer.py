@@ -4,12 +4,12 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from curry_core.handoff.crash import Crash
 from curry_core.patching import Patches
@@ -90,9 +90,11 @@ class Tracer(TorchFunctionMode):
 
     @contextmanager
     def mute(self) -> Iterator[None]:
+        """Where it can, the tracer leaves the stack of modes too: even passing a call on costs microseconds."""
         before, self.muted = self.muted, True
         try:
-            yield
+            with _pop_mode_temporarily() if _get_current_function_mode() is self else nullcontext():
+                yield
         finally:
             self.muted = before
 
@@ -149,11 +151,12 @@ class Tracer(TorchFunctionMode):
         if self.muted or threading.get_ident() != self._thread:
             return original(module, *args, **kwargs)
         call = None
-        with self.facts.measuring("trace"):
-            if not self.modules.depth and self.modules.has_weights(module):
-                call = self._begin_call(
-                    Call(module, (args, kwargs) if self.holds else ((), {}), training=module.training)
-                )
+        if not self.modules.depth:
+            with self.aside("trace"):
+                if self.modules.has_weights(module):
+                    call = Call(module, (args, kwargs) if self.holds else ((), {}), training=module.training)
+            if call:
+                self._begin_call(call)
         self.modules.push(module)
         try:
             output = original(module, *args, **kwargs)

@@ -1,6 +1,7 @@
 """One process's check: it counts steps, decides when enough was seen, judges, and hands the report to curry."""
 
 import atexit
+import gc
 import os
 import signal
 import sys
@@ -83,6 +84,9 @@ class Observation:
             self._started, self._pid = time.monotonic(), os.getpid()
             (self.folder / f"training-{self._pid}").touch()
             self._variables = variables.on_stack()
+            # The trace is many small objects, and each full collection would walk the frameworks' own again.
+            gc.freeze()
+            gc.set_threshold(20_000)
         self.backwards += 1
         if self.seconds > self._shown + 2:
             self._shown = self.seconds
@@ -151,6 +155,8 @@ class Observation:
                 with facts.measuring("trace", "parameters"):
                     collect()
         trained = self._started is not None and not is_forked_helper
+        if not trained and not reason:
+            reason = facts.unavailable.get("loop", "")  # curry failed to follow the framework
         if trained:
             with facts.measuring("data"):
                 facts.tables = dict(variables.tables(self._variables))
