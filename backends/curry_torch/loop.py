@@ -112,7 +112,7 @@ class LoopWatch:
         tensors = [parameters] if torch.is_tensor(parameters) else list(parameters)
         limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value", 0))
         with self.tracer.aside("loop"):
-            if tensors and limit < 1e6:  # a huge limit only measures the norm
+            if limit < 1e6:  # a huge limit only measures the norm
                 self.refresh_holders()
                 self._add("clip", self._known(tensors), empty=all(t.grad is None for t in tensors), scaled=self._scaled)
         with self.tracer.mute():

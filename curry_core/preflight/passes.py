@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from curry_core.preflight.influence import Influence
 
 HELD_OUT_WORDS = frozenset({"val", "valid", "validation", "validate", "test", "dev", "held", "heldout", "holdout"})
+INDEX_WORDS = frozenset({"idx", "index", "indices", "mask"})
 TRAINING_WORDS = frozenset({"train", "training", "tr", "trn"})
 SCORING_WORDS = HELD_OUT_WORDS | {"eval", "evaluate", "evaluation", "accuracy"}
 OVER_CLASSES = frozenset({Kind.CROSS_ENTROPY, Kind.NLL, Kind.LOG_SOFTMAX, Kind.LOGSUMEXP, Kind.SOFTMAX})
@@ -158,6 +159,10 @@ class Pass:
 
 
 def _second(op: Op) -> Value | None:
+    """A loss's target: the labels themselves, where they were one-hot encoded on the way."""
+    made = origin(op.inputs[1], frozenset({Kind.COPY})).producer if len(op.inputs) > 1 else None
+    if made and made.kind is Kind.ONE_HOT and op.kind is Kind.CROSS_ENTROPY and made.inputs:
+        return made.inputs[0]
     return op.inputs[1] if len(op.inputs) > 1 else None
 
 

@@ -79,17 +79,22 @@ def as_facts(seen: list[Fitted]) -> Iterator[Fit]:
         except (ValueError, TypeError, AttributeError):
             continue  # refitted on other columns since
         digests = frozenset(row_digests(table)) if table is not None else frozenset()
-        splits = [set(row_digests(t[:MAX_ROWS])) for split in fit.split_inputs if (t := _numbers(split)) is not None]
-        yield Fit(
-            type(fit.transformer).__name__,
-            fit.at,
-            digests,
-            any(len(rows & digests) > 0.9 * len(rows) for rows in splits),
-        )
+        splits = [numbers for split in fit.split_inputs if (numbers := _numbers(split)) is not None]
+        split_later = table is not None and any(_holds(split, table) for split in splits)
+        yield Fit(type(fit.transformer).__name__, fit.at, digests, split_later)
+
+
+def _holds(table: np.ndarray, transformed: np.ndarray) -> bool:
+    """Whether a table has the transformed columns, perhaps among others."""
+    part = table[: len(transformed)]
+    if len(part) != len(transformed) or part.ndim != 2:
+        return False
+    return set(row_digests(transformed.T)) <= set(row_digests(part.T))
 
 
 def _numbers(table: Any) -> np.ndarray | None:
     if not hasattr(table, "shape"):
         return None
+    table = table.select_dtypes("number") if hasattr(table, "select_dtypes") else table
     array = table[:1000].toarray() if hasattr(table, "toarray") else as_numpy(table)
     return array if array.dtype.kind in "fiu" and array.ndim else None

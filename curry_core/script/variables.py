@@ -11,10 +11,11 @@ import numpy as np
 from curry_core.nested import is_array
 from curry_core.preflight.facts import Fit
 from curry_core.preflight.fitting import normalised_exactly
+from curry_core.preflight.passes import INDEX_WORDS
 from curry_core.preflight.pipelines import as_numpy
 from curry_core.preflight.samples import row_digests
 from curry_core.source import user_frames
-from curry_core.syntax import search
+from curry_core.syntax import search, words_in
 
 MAX_ELEMENTS = 5_000_000
 Variables = list[tuple[str, Any]]
@@ -25,15 +26,16 @@ def on_stack() -> Variables:
     found = {
         id(value): (name, value) for scope in [*scopes, vars(sys.modules["__main__"])] for name, value in scope.items()
     }
-    return [(name, value) for name, value in found.values() if _is_table(value)][:64]
+    return [(name, value) for name, value in found.values() if _is_table(name, value)][:64]
 
 
-def _is_table(value: Any) -> bool:
+def _is_table(name: str, value: Any) -> bool:
     if type(value).__name__ != "DataFrame" and (
         isinstance(value, type) or not hasattr(type(value), "shape") or not is_array(value)
     ):
         return False
-    return len(value.shape) > 1 and value.shape[0] >= 16 and np.prod(value.shape) <= MAX_ELEMENTS
+    rank = 1 if words_in(name) & INDEX_WORDS else 2
+    return len(value.shape) >= rank and value.shape[0] >= 16 and np.prod(value.shape) <= MAX_ELEMENTS
 
 
 def tables(variables: Variables) -> Iterator[tuple[str, np.ndarray]]:
@@ -42,7 +44,7 @@ def tables(variables: Variables) -> Iterator[tuple[str, np.ndarray]]:
             table = as_numpy(value)
         except Exception:
             continue  # donated, traced or sharded since
-        if table.dtype.kind in "fiu":
+        if table.dtype.kind in "fiub":
             yield name, table
 
 

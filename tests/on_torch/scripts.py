@@ -84,6 +84,24 @@ for step in range(100):
         w.grad = None
 """
 
+LONG_EPOCH = CLASSIFIER.replace("in train_loader:", "in zip(x[:2000].split(20), y[:2000].split(20)):")
+
+GRAPH = """
+import torch
+
+torch.manual_seed(0)
+x, y, adjacency = torch.randn(90, 6), torch.randint(3, (90,)), torch.eye(90).roll(1, 0).to_sparse()
+idx_train = torch.arange(40)
+idx_val = torch.arange(40, 90)
+first, last = layers = torch.nn.ModuleList([torch.nn.Linear(6, 8), torch.nn.Linear(8, 3)])
+optimizer = torch.optim.Adam(layers.parameters())
+for epoch in range(100):
+    optimizer.zero_grad()
+    logits = last(torch.sparse.mm(adjacency, first(x)).relu())
+    torch.nn.functional.cross_entropy(logits[idx_train], y[idx_train]).backward()
+    optimizer.step()
+"""
+
 WORKERS = """
 import numpy as np
 import torch

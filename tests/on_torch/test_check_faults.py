@@ -1,6 +1,6 @@
 import pytest
 
-from on_torch.scripts import BY_HAND, CLASSIFIER, LANGUAGE_MODEL, WORKERS
+from on_torch.scripts import BY_HAND, CLASSIFIER, GRAPH, LANGUAGE_MODEL, LONG_EPOCH, WORKERS
 from running import curry, edited
 
 ZERO, STEP, BACKWARD = "        optimizer.zero_grad()\n", "        optimizer.step()\n", "        loss.backward()\n"
@@ -67,6 +67,11 @@ FAULTS = [
         SPLIT,
         "x, y = x[torch.randperm(2400)], y[torch.randperm(2400)]\n" + SPLIT,
     ),
+    ("labels-shuffled-apart", "randperm", CLASSIFIER, SPLIT, "x = x[torch.randperm(2400)]\n" + SPLIT),
+    ("loss-keeps-graph", "total =", CLASSIFIER, "total += loss.item()", "total = 0.9 * total + 0.1 * loss"),
+    ("train-validation-overlap", "idx_val =", GRAPH, "arange(40, 90)", "arange(20, 90)"),
+    ("gradient-cut", "detach", GRAPH, "first(x))", "first(x).detach())"),
+    ("training-in-eval-mode", "model.eval", LONG_EPOCH, "    model.train()\n", ""),
     ("unscaled-inputs", "model(xb)", CLASSIFIER, SPLIT, "x = x * 90\n" + SPLIT),
     ("non-finite-inputs", "model(xb)", CLASSIFIER, SPLIT, "x[:, 3] = np.nan\n" + SPLIT),
     ("single-class-batches", "train_loader =", CLASSIFIER, "(2400,))", "(2400,)).sort().values", ", shuffle=True", ""),
@@ -100,9 +105,7 @@ def test_a_fault_gives_one_finding_on_its_line(fault, tmp_path):
     assert ran.status == (ran.alarms[0]["severity"] == "error")
 
 
-@pytest.mark.parametrize(
-    "script", [CLASSIFIER, LANGUAGE_MODEL, BY_HAND, WORKERS], ids=["classifier", "lm", "by-hand", "workers"]
-)
+@pytest.mark.parametrize("script", [CLASSIFIER, LANGUAGE_MODEL, BY_HAND, WORKERS, GRAPH, LONG_EPOCH], ids=range(6))
 def test_the_healthy_twin_passes_the_same_rules(script, tmp_path):
     ran = curry(tmp_path, "check", source=script)
     assert (ran.status, ran.codes) == (0, []), ran.output

@@ -48,6 +48,16 @@ def labels_shuffled_apart(facts: Facts) -> Iterator[Finding]:
                     evidence=(f"the inputs' order is drawn at {next(iter(own)).at}",),
                 )
                 return
+            if bool(own) != bool(theirs) and _labels_look_random(runs):
+                alone = next(iter(own or theirs))
+                other_side = upstream([head.target if own else run.input], follow=lambda value: not value.weighted)
+                # Only where the other side's history is known, and has as many rows as were shuffled.
+                if any(value.shape[:1] == alone.outputs[0].shape for op in other_side for value in op.inputs):
+                    evidence = (
+                        f"only the {'inputs' if own else 'labels'} are shuffled, and they no longer predict the other",
+                    )
+                    yield Finding(message, fix, alone.at, evidence=evidence, severity=Severity.WARNING)
+                    return
             loaders = {value.loader for _, value in run.entries}
             ours, other = run.input.loader, head.target.loader
             if ours and other and other not in loaders and (ours.shuffled or other.shuffled):

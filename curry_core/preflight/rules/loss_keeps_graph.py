@@ -6,6 +6,7 @@ from curry_core.finding import Finding, Severity
 from curry_core.preflight.facts import Facts
 from curry_core.preflight.rule import grouped, rule
 from curry_core.syntax import search, statement_text
+from curry_core.trace import upstream
 
 
 @rule("loss-keeps-graph", Severity.WARNING, scope="loop")
@@ -25,7 +26,9 @@ def loss_keeps_graph(facts: Facts) -> Iterator[Finding]:
     totals = [op for op in step_of if op.name == "add" and op not in needed and any(v.learns for v in op.outputs)]
     for at, ops in grouped(totals, lambda op: op.at).items():
         own = set(ops)
-        carried = [op for op in ops for v in op.inputs if v.producer in own and step_of[v.producer] < step_of[op]]
+        # A moving average scales the total before it adds to it.
+        earlier = {op: upstream(op.inputs, lambda made: made.name in ("mul", "div"), lambda v: v.learns) for op in ops}
+        carried = [op for op in ops if any(made in own and step_of[made] < step_of[op] for made in earlier[op])]
         if len(carried) >= 2:
             yield Finding(
                 "this total keeps the graph of every past step alive",

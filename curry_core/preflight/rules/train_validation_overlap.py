@@ -2,6 +2,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
+
 from curry_core.finding import Finding, Severity, Skip
 from curry_core.preflight.facts import Facts, require
 from curry_core.preflight.passes import HELD_OUT_WORDS, TRAINING_WORDS
@@ -26,7 +28,7 @@ def train_validation_overlap(facts: Facts) -> Iterator[Finding]:
     Good: `train, val = data[:-100], data[-100:]`
     """
     facts.need("data")
-    pairs = facts.splits or _from_variables(facts) or _from_passes(facts)
+    pairs = facts.splits or _from_variables(facts) or _from_masks(facts) or _from_passes(facts)
     verdicts = [(train, held, *_overlap(train, held)) for train, held in pairs]
     some_clean = any(shared <= chance for *_, shared, chance in verdicts)
     for train, held, shared, chance in verdicts:
@@ -77,6 +79,24 @@ def _from_variables(facts: Facts) -> list[tuple[Split, Split]]:
                 if words_in(other) & HELD_OUT_WORDS and held.shape[1:] == table.shape[1:]
             ]
     return []
+
+
+def _from_masks(facts: Facts) -> list[tuple[Split, Split]]:
+    """Where one input is split by indices or masks, as a graph's nodes are: `idx_train` and `idx_val`, say."""
+    if len({run.rows for run in facts.passes if run.loss}) != 1:
+        return []
+    picks = {
+        name: [str(i).encode() for i in (np.flatnonzero(table) if table.dtype == bool else table)]
+        for name, table in facts.tables.items()
+        if table.ndim == 1 and table.dtype.kind in "ib"
+    }
+    training = [name for name in picks if words_in(name) & TRAINING_WORDS and not words_in(name) & HELD_OUT_WORDS]
+    return [
+        (Split(picks[training[0]], True), Split(rows, True, at=next(search(rf"\b{name}\b[\w, ]*=[^=]"), None)))
+        for name, rows in picks.items()
+        if len(training) == 1 and words_in(name) & HELD_OUT_WORDS and not words_in(name) & TRAINING_WORDS
+        if rows and picks[training[0]]
+    ]
 
 
 def _from_passes(facts: Facts) -> list[tuple[Split, Split]]:
