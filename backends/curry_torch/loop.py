@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import optimizer as optimizers
 
-from curry_core.patching import Patches
+from curry_core.patching import Patches, when_imported
 from curry_core.preflight.facts import Event, Optimizer, Parameter
 from curry_core.script.observation import Observation
 from curry_core.source import Location, user_line
@@ -49,6 +49,10 @@ class LoopWatch:
         for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
             for name in ("clip_grad_norm_", "clip_grad_value_"):
                 patches.around(owner, name, self._clip)
+        patches.around(torch.nn.utils, "clip_grads_with_norm_", self._clip)
+        when_imported(
+            "accelerate", lambda m: patches.around(m.Accelerator, "clip_grad_norm_", self._clip_by_accelerate)
+        )
         patches.after(torch.amp.GradScaler, "scale", lambda scaler, *_, **__: self._set_scaled(scaler.is_enabled()))
         patches.after(torch.amp.GradScaler, "unscale_", lambda *_, **__: self._set_scaled(False))
         optimizers.register_optimizer_step_pre_hook(self._enter_step)
@@ -117,6 +121,16 @@ class LoopWatch:
                 self._add("clip", self._known(tensors), empty=all(t.grad is None for t in tensors), scaled=self._scaled)
         with self.tracer.mute():
             return original(tensors, *args, **kwargs)
+
+    def _clip_by_accelerate(
+        self, original: Callable, accelerator: Any, /, parameters: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """With no gradients to clip, it never gets as far as torch's function."""
+        tensors = [parameters] if torch.is_tensor(parameters) else list(parameters)
+        with self.tracer.aside("loop"):
+            if all(tensor.grad is None for tensor in tensors):
+                self._add("clip", self._known(tensors), empty=True)
+        return original(accelerator, tensors, *args, **kwargs)
 
     def _step_event(self, tensors: list[torch.Tensor], at: Location | None = None) -> None:
         live = self._known(t for t in tensors if t.grad is not None)

@@ -29,6 +29,7 @@ ASSERTS = {
     "assert_dropout_off_in_eval": {"dropout"},
     "assert_optimizer_groups_cover_all_params": {"gradients", "optimizer"},
 }
+MAIN_RULES = ("output-shape", "initial-loss", "gradient-cut", "train-validation-overlap", "optimizer-misses-parameter")
 OVERFIT = "assert_overfits_single_batch"
 OVERFIT_CODE = "cannot-overfit"
 MODEL_AREAS: tuple[Area, ...] = ("trace", "loop", "parameters", "modes", "shapes", "influence")
@@ -127,10 +128,11 @@ def _read_data(facts: Facts, train: Any, validation: Any, consume: bool) -> None
 def _end_of(name: str, checks: list[Check]) -> Check:
     if any(check.status == "failed" for check in checks):
         return Check(name, "failed")
-    if any(check.status == "passed" for check in checks):
-        return Check(name, "passed")
-    own = next((check for check in checks if check.name in ("output-shape", "optimizer-misses-parameter")), None)
-    return Check(name, "skipped", (own or checks[0]).reason if checks else "its rules are switched off in [tool.curry]")
+    # An assert has passed only if the rule that it is named for has looked.
+    main = [check for check in checks if check.name in MAIN_RULES] or checks
+    if not main:
+        return Check(name, "skipped", "its rules are switched off in [tool.curry]")
+    return Check(name, main[0].status, main[0].reason)
 
 
 def _overfit(prober: Prober | None, setup: Setup, steps: int, report: Report) -> None:

@@ -37,7 +37,7 @@ class Alignment:
 class Influence:
     batch: int = 0
     position: int | None = None
-    mixed: bool = False
+    mixed: bool | None = None  # None where the batch axis couldn't be told
     sees_future: bool | None = None
     alignments: list[Alignment] = field(default_factory=list)
     touched: dict[Value, Touched] = field(default_factory=dict)  # every value's, only where something looks wrong

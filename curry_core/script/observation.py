@@ -163,6 +163,8 @@ class Observation:
                 facts.fits += [*fits.as_facts(self._fits), *variables.normalised_tables(self._variables)]
             if not self._error or facts.steps:
                 report = judge(facts, [rule for rule in all_rules() if rule.scope != "ranks"], self.config)
+        if facts.broken_contracts and not report.checks:  # the script crashed after breaking an annotation
+            report = judge(facts, [rule for rule in all_rules() if rule.code == "output-shape"], self.config)
         crashed = []
         with facts.measuring():
             crashed = list(filter(None, [diagnose_crash(None if stopped else self._error, crash, handoffs)]))
@@ -180,7 +182,7 @@ class Observation:
             "reason": reason,
             "cut_data_short": self.shortened and not self.inside_loader,
         }
-        if trained or crashed or reason or self.handoffs:
+        if trained or report.checks or crashed or reason or self.handoffs:
             draft = self.folder / f"draft-{os.getpid()}"
             draft.write_bytes(orjson.dumps(result, default=list))
             draft.rename(self.folder / f"report-{os.getpid()}")

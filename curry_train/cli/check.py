@@ -104,7 +104,7 @@ def _outcome(parts: list[dict], status: int, interrupted: bool, config: Config) 
     stopped = any(part["stopped"] for part in parts)
     failed = bool(status) and not stopped and not interrupted
     crashes = merge(Report(list(map(Finding.from_json, part["crash"]))) for part in parts).findings if failed else []
-    if report.checks:
+    if report.checks and trained:
         report = merge([report, _compare_ranks(trained, config)])
     if crashes:
         broken = any(finding.code == "output-shape" for finding in report.findings)

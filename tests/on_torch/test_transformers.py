@@ -40,6 +40,14 @@ def test_an_unmodified_script_is_quiet(source, command, check, tmp_path):
     assert command == "watch" or not (tmp_path / "out").exists()
 
 
+def test_clipping_through_accelerate_before_backward(tmp_path):
+    backward = "            accelerator.backward"
+    source = ACCELERATE.replace("steps=2", "steps=1").replace(
+        backward, "            accelerator.clip_grad_norm_(model.parameters(), 1)\n" + backward
+    )
+    assert "clip_grad_norm_" in run(tmp_path, "check", source=source).blamed("clipping-misplaced")
+
+
 def test_labels_shifted_twice_are_found_on_the_users_line(tmp_path):
     ran = run(
         tmp_path, "check", source=TRAINER.replace('"labels": row[:-1]', '"labels": row[1:]') + "make('out').train()"

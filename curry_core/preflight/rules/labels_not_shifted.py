@@ -17,8 +17,8 @@ def labels_not_shifted(facts: Facts) -> Iterator[Finding]:
     Good: `cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])`
     """
     facts.need("influence")
-    probed = [run for run in facts.training() if run.influence]
-    for run in require(probed, "no gradient leads from a prediction back to a batch of inputs"):
+    probed = [run for run in facts.training() if run.influence and run.influence.sees_future is not None]
+    for run in require(probed, "no model was seen whose targets are its own input tokens"):
         influence = run.influence
         if not influence or influence.sees_future is not False or influence.alignments[0].shift == 1:
             continue

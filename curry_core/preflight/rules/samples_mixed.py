@@ -21,7 +21,7 @@ def samples_mixed(facts: Facts) -> Iterator[Finding]:
     Good: `state.transpose(0, 1).reshape(batch, -1)`
     """
     facts.need("influence")
-    probed = [run for run in facts.training() if run.influence]
+    probed = [run for run in facts.training() if run.influence and run.influence.mixed is not None]
     for run in require(probed, "no gradient leads from a prediction back to a batch of inputs"):
         if not (run.influence and run.influence.mixed):
             continue

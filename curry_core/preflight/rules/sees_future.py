@@ -19,8 +19,8 @@ def sees_future(facts: Facts) -> Iterator[Finding]:
     Good: `attention(q, k, v, is_causal=True)`
     """
     facts.need("influence")
-    probed = [run for run in facts.training() if run.influence]
-    for run in require(probed, "no gradient leads from a prediction back to a batch of inputs"):
+    probed = [run for run in facts.training() if run.influence and run.influence.sees_future is not None]
+    for run in require(probed, "no model was seen whose targets are its own input tokens"):
         influence = run.influence
         if not (influence and influence.sees_future and influence.alignments[0].shift == 1):
             continue
