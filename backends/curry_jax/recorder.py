@@ -6,7 +6,7 @@ no outputs. It runs on the next step too, whose weights give the real update.
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,7 @@ class Recorder:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._steps: dict[Any, StepOutputs] = {}  # the functions that train
-        self._twins: dict[tuple, Callable] = {}
+        self._twins: dict[tuple, Callable | None] = {}  # None for one that failed
         self._received: list[tuple[Any, dict]] = []
         self._open: dict[Any, tuple[int, dict]] = {}  # by loss: a sample that waits for the next weights
         self._models: dict[Any, str] = {}
@@ -111,22 +111,20 @@ class Recorder:
         for numbers in ((int, float), (float,), ()):
             moving = [is_array(leaf) or type(leaf) in numbers for leaf in leaves]
             fixed = tuple(None if moves else leaf for leaf, moves in zip(leaves, moving))
-            key = (
-                function,
-                tree,
-                numbers,
-                tuple(leaf if isinstance(leaf, int | float | str) else id(leaf) for leaf in fixed),
-            )
+            key = (function, tree, numbers, tuple(leaf if isinstance(leaf, Hashable) else id(leaf) for leaf in fixed))
             if key not in self._twins:
                 if len(self._twins) > MAX_TWINS:
                     self._twins.clear()
                 self._twins[key] = self._make_twin(function, tree, fixed, moving)
+            if (twin := self._twins[key]) is None:
+                continue
             try:
                 with _in_twin(True):
-                    return self._twins[key]([leaf for leaf, moves in zip(leaves, moving) if moves])
+                    return twin([leaf for leaf, moves in zip(leaves, moving) if moves])
             except (TypeError, ValueError):
                 if not any(type(leaf) in numbers for leaf in leaves):
                     raise
+                self._twins[key] = None
 
     def _make_twin(self, function: Callable, tree: Any, fixed: tuple, moving: list[bool]) -> Callable:
         def twin(values: list[Any]) -> None:

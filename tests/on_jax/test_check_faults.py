@@ -174,6 +174,13 @@ def test_orbax_writes_nothing(tmp_path):
     assert (ran.status, [path.name for path in tmp_path.iterdir()]) == (0, ["train.py"]), ran.output
 
 
+def test_a_twin_step_is_traced_once(tmp_path):
+    pytest.importorskip("equinox")
+    loop = "\nfor k in jax.random.split(key, 30):\n    w = f(w, k, jax.nn.relu, 3)"
+    source = PLAIN + "import equinox\nf = equinox.filter_jit(lambda w, k, *_: print('TRACED') or step(w, k))" + loop
+    assert curry(tmp_path, "watch", source=source).output.count("TRACED") == 2
+
+
 def test_a_twin_step_does_not_repeat_the_scripts_callbacks(tmp_path):
     source = PLAIN + (
         "f = jax.jit(lambda w, k: (jax.debug.print('ONCE'), step(w, k))[1], "
