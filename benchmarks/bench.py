@@ -119,7 +119,7 @@ def check(_):
     ):
         bare = process(sys.executable, SCRIPT, backend, name, str(steps))
         checked = process(*CURRY, "check", "--steps", str(steps), SCRIPT, backend, name, "1000")
-        show(f"check, {backend} {name}", {"script": bare, "curry check": checked}, 1 if name == "gpt2" else 2)
+        show(f"check, {backend} {name}", {"script": bare, "curry check": checked}, 1)
 
 
 def preflight(device):
@@ -149,7 +149,7 @@ def preflight(device):
 def watched(step, count, every, *objects):
     """The time of a step once the watch has settled. With `every` large, of an unsampled step."""
     with curry.watch(*objects, every=every, record=tempfile.mkdtemp(dir=scratch)) as run:
-        timed(step, 2)
+        timed(step, count if every == 1 else 2)
         assert not run.broken
         return timed(step, count)
 
@@ -188,7 +188,7 @@ def watch(device):
         }
         if not inspector:
             del contenders["monitorch"]  # it takes minutes on 2,000 modules
-        show(f"watch, torch {name}", contenders, 3 if name == "deep" else 7, 1e-3, "ms")
+        show(f"watch, torch {name}", contenders, 3 if name == "deep" else 5, 1e-3, "ms")
 
 
 def watch_jax(_):

@@ -5,6 +5,7 @@ no outputs. It runs on the next step too, whose weights give the real update.
 """
 
 import inspect
+import itertools
 import os
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -29,12 +30,14 @@ from curry_jax.step_outputs import StepOutputs
 MAX_TWINS = 16
 
 # Part of every jit cache's key, so that a twin never reuses the real step's trace, nor the other way round.
-_in_twin = jax.make_user_context(False)
+# Its value is the recorder's number, as a twin's trace sends its statistics to the recorder that made it.
+_in_twin = jax.make_user_context(0)
+_numbers = itertools.count(1)
 
 
 class Recorder:
     def __init__(self, run: Run) -> None:
-        self.run = run
+        self.run, self._number = run, next(_numbers)
         self._steps: dict[Any, StepOutputs] = {}  # the functions that train
         self._twins: dict[tuple, Callable | None] = {}  # None for one that failed
         self._received: list[tuple[Any, dict]] = []
@@ -119,7 +122,7 @@ class Recorder:
             if (twin := self._twins[key]) is None:
                 continue
             try:
-                with _in_twin(True):
+                with _in_twin(self._number):
                     return twin([leaf for leaf, moves in zip(leaves, moving) if moves])
             except (TypeError, ValueError):
                 if not any(type(leaf) in numbers for leaf in leaves):

@@ -49,6 +49,14 @@ def test_check_shapes_allocates_nothing(build):
     assert [check.status for check in result.report.checks] == ["passed"] * 4, result
 
 
+def test_one_step_can_be_watched_twice():
+    step = jax.jit(lambda w: w - 0.1 * jax.grad(lambda w: (jnp.ones((4, 3)) @ w).sum())(w))
+    for _ in range(2):
+        with curry.watch() as run:
+            run.wrap(step)(jnp.ones((3, 2)))
+        assert (run.step, run.broken) == (1, False)
+
+
 def test_check_shapes_finds_a_wrong_width():
     (finding,) = curry.check_shapes(lambda: nnx.Linear(8, 2, rngs=nnx.Rngs(0)), "batch 9")
     assert "needs 8" in finding.message
