@@ -18,7 +18,7 @@ EXAMPLES = {page.name: code for page in PAGES if (code := re.findall(r"```python
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_a_pages_examples_run_in_order(page, tmp_path):
     source = "\n".join(EXAMPLES[page])
-    for library in re.findall(r"^(?:import|from) (\w+)", source, re.M):
+    for library in re.findall(r"^(?:import|from) (?:curry_train\.integrations\.)?(\w+)", source, re.M):
         if importlib.util.find_spec(library) is None:
             pytest.skip(f"needs {library}")
     (tmp_path / "example.py").write_text(source)

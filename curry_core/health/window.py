@@ -39,6 +39,7 @@ class Window:
     first: list[Sample] = field(default_factory=list)
     probes: deque[Sample] = field(default_factory=lambda: deque(maxlen=3))
     memory: dict[str, np.ndarray] = field(default_factory=dict)  # rules' running maxima, by layer
+    _always: dict[tuple, dict] = field(default_factory=dict)  # several rules ask the same
 
     @property
     def step(self) -> int:
@@ -66,12 +67,15 @@ class Window:
 
     def always(self, mask: str, samples: Sequence[Sample] | deque[Sample]) -> dict[int, tuple[int, float]]:
         """By layer: the channels whose bit is set in every sample that has it, and how many rows that covers."""
-        found: dict[int, tuple[int, float]] = {}
-        for sample in samples:
-            for layer, bits in sample.masks.get(mask, {}).items():
-                earlier, rows = found.get(layer, (bits, 0.0))
-                found[layer] = earlier & bits, rows + sample.columns["rows"][layer]
-        return found
+        if (key := (mask, *(sample.step for sample in samples))) not in self._always:
+            if len(self._always) > 8:
+                self._always.clear()
+            bits: dict[int, int] = {}
+            for sample in samples:
+                bits |= {layer: own & bits.get(layer, own) for layer, own in sample.masks.get(mask, {}).items()}
+            rows = np.nansum(self.column("rows", samples), 0).tolist()
+            self._always[key] = {layer: (own, rows[layer]) for layer, own in bits.items()}
+        return self._always[key]
 
     def best(self, name: str, values: np.ndarray) -> np.ndarray:
         earlier = self.memory.get(name, values[:0])
