@@ -54,3 +54,15 @@ def edited(source, *edits):
         assert old in source, old
         source = source.replace(old, new)
     return source
+
+
+def bare(folder):
+    """What the script prints without curry."""
+    return subprocess.check_output([sys.executable, "train.py"], cwd=folder, text=True)
+
+
+def assert_one_finding(folder, code, line, script, *edits):
+    ran = curry(folder, "check", source=edited(script, *edits))
+    assert ran.codes == [code], ran.output
+    assert line in ran.blamed(code)
+    assert ran.status == (ran.alarms[0]["severity"] == "error")

@@ -41,6 +41,7 @@ class Observer:
         self._mode_set_at: Location | None = None
         self._examples: dict[int, Call] = {}  # a training call of each top-level module
         self._losses: list[weakref.ref] = []
+        self._read_a_file = False
         self._kept_ops = self._evaluations = 0
 
     def install(self) -> None:
@@ -49,14 +50,17 @@ class Observer:
         patches.after(torch.nn.Module, "train", self._note_mode)
         patches.after(torch, "load", self._note_loading)
         patches.after(torch.nn.Module, "load_state_dict", self._note_state_dict)
+        patches.around(torch.cuda.CUDAGraph, "capture_begin", self._stop_at_capture)
         for watcher in (self.loop, self.loaders, self.schedules):
             watcher.install(patches)
         self.loop.before_step += [self.schedules.note_rate, self.replicas.before_step]
         self.tracer.on_backward = self._backward
         self.observation.collectors.append(self._collect)
         self.observation.crash_finders.append(self._find_crash)
-        self.observation.keep_alive.append(self)
         patches.enter_context(self.tracer.running())
+
+    def _stop_at_capture(self, *_: Any, **__: Any) -> None:
+        self.observation.finish("the script began to capture a CUDA graph, whose replays can't be followed")
 
     def _note_mode(self, module: torch.nn.Module, mode: bool = True) -> None:
         if (not mode and id(module) in self.tracer.modules.roots) or not self.tracer.modules.roots:
@@ -68,10 +72,10 @@ class Observer:
     def _note_state_dict(self, *_: Any, **__: Any) -> None:
         # Copying one live model into another, as a target network is made, loads nothing.
         at = user_line()
-        self.facts.loaded |= getattr(self, "_read_a_file", False) or not (at and ".state_dict()" in at.text)
+        self.facts.loaded |= self._read_a_file or not (at and ".state_dict()" in at.text)
 
     def _backward(self, run: Callable[[], Any], loss: torch.Tensor) -> Any:
-        self.loop.tracer.before_forward()
+        self.tracer.before_forward()
         self.observation.saw_backward()
         calls, own = self.tracer.take_calls(), None
         with self.tracer.aside("trace"):

@@ -20,7 +20,13 @@ from curry_torch.probes import held_by
 from curry_torch.sampling import Names, Sampling
 
 MAX_SKIPPED_STEPS = 40  # by then a loss scaler's scale is too small to be the cause
+CAPTURED = "the step is replayed from a CUDA graph, where curry can't see it"
 _is_compiling = torch.compiler.is_dynamo_compiling
+
+
+def _kept(loss: torch.Tensor) -> torch.Tensor:
+    """A compiled function may write its next result over this one."""
+    return loss.detach().clone() if "Compiled" in type(loss.grad_fn).__name__ else loss.detach()
 
 
 class Recorder:
@@ -42,7 +48,7 @@ class Recorder:
         self._sentinel_of: dict[int, torch.Tensor | None] = {}
         self._by_hand: list[torch.Tensor] = []
         self._depth = self._skipped = 0
-        self._in_closure = self._open_by_hand = False
+        self._in_closure = self._open_by_hand = self._capturing = False
 
     def install(self) -> Patches:
         patches = Patches()
@@ -50,7 +56,7 @@ class Recorder:
         original = torch.autograd.backward
 
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            if _is_compiling() or self.run.broken or torch._C._current_graph_task_id() >= 0:
+            if _is_compiling() or self._capturing or self.run.broken or torch._C._current_graph_task_id() >= 0:
                 return original(tensors, *args, **kwargs)
             self._before_backward(tensors if isinstance(tensors, torch.Tensor) else tensors[0])
             original(tensors, *args, **kwargs)
@@ -60,6 +66,9 @@ class Recorder:
         patches.set(torch.autograd, "backward", backward)
         patches.after(torch.optim.Optimizer, "__init__", lambda *_, **__: setattr(self, "_has_optimizer", True))
         patches.after(torch.amp.GradScaler, "scale", self._note_scaling)
+        # A capture allows no transfer, and what it is given is overwritten by each replay.
+        patches.after(torch.cuda.CUDAGraph, "capture_begin", lambda *_, **__: setattr(self, "_capturing", True))
+        patches.after(torch.cuda.CUDAGraph, "capture_end", lambda *_, **__: setattr(self, "_capturing", False))
         if not self.names.models:
             patches.after(torch.nn.Module, "__init__", note_creation)
         patches.callback(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
@@ -67,8 +76,8 @@ class Recorder:
         return patches
 
     def _note_scaling(self, scaler: Any, outputs: Any) -> None:
-        if scaler.is_enabled() and torch.is_tensor(outputs):
-            self._unscaled = outputs.detach()
+        if scaler.is_enabled() and torch.is_tensor(outputs) and not self._capturing:
+            self._unscaled = _kept(outputs)
             self._skipped += 1
             # The optimizer's hooks never run while every step is skipped.
             if self._skipped % MAX_SKIPPED_STEPS == 0 and not self._unscaled.isfinite().all():
@@ -88,7 +97,7 @@ class Recorder:
             self._end_step(None)
         if not isinstance(loss, torch.Tensor):
             return
-        self._loss, self._unscaled = loss.detach() if self._unscaled is None else self._unscaled, None
+        self._loss, self._unscaled = _kept(loss) if self._unscaled is None else self._unscaled, None
         if (sampling := self._current()) and not sampling.saw_graph:
             with self.run.guarded(), torch.no_grad():
                 self._at = user_line()
@@ -120,6 +129,8 @@ class Recorder:
     def _before_step(self, optimizer: Any, args: tuple, kwargs: dict) -> None:
         if _is_compiling() or self.run.broken or (self._only and id(optimizer) not in self._only):
             return
+        if self._capturing:
+            return self.run.cannot_see("anything", CAPTURED)
         self._depth += 1
         if self._depth > 1:
             return

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
-from curry_core.handoff.crash import Crash
+from curry_core.handoff.crash import Crash, OutOfRange
 from curry_core.patching import Patches
 from curry_core.preflight.facts import Facts, Parameter
 from curry_core.source import Location, user_line, user_stack
@@ -21,6 +21,7 @@ from curry_torch.arrays import triple
 from curry_torch.escapes import Escapes
 from curry_torch.modules import ModuleStack
 from curry_torch.op_kinds import Function
+from curry_torch.ranges import WITH_RANGE, out_of_range
 
 MAX_OPS = 60_000  # between two backward passes
 MAX_IDLE_OPS = 20_000  # without touching a weight: beyond that it is data preparation, and isn't followed
@@ -206,6 +207,8 @@ class Tracer(TorchFunctionMode):
             for tensor in tensors_in(args[1:2] if kwargs.get("max_norm") else args[:1]):
                 self.before_write(tensor)
         try:
+            if function.kind in WITH_RANGE and args and args[0].is_cuda and (bad := self._bad(function, args, kwargs)):
+                raise IndexError(f"{function.name}: {bad}")
             result = func(*args, **kwargs)
         except Exception as error:
             self._fail(error, function, args, kwargs)
@@ -257,11 +260,17 @@ class Tracer(TorchFunctionMode):
                     )
             return result
 
+    def _bad(self, function: Function, args: tuple, kwargs: dict) -> OutOfRange | None:
+        with self.aside():
+            return out_of_range(function, args, kwargs)
+        return None
+
     def _fail(self, error: Exception, function: Function, args: tuple, kwargs: dict) -> None:
         with self.aside("trace"):
             op = self._make_op(function, tensors_in(args) + tensors_in(kwargs), args, kwargs)
             if op.inputs and not isinstance(error, torch.OutOfMemoryError):
-                self.failure = Crash(error, op, [op for call in self.calls for op in call.ops])
+                earlier = [op for call in self.calls for op in call.ops]
+                self.failure = Crash(error, op, earlier, out_of_range=self._bad(function, args, kwargs))
 
     def _make_op(self, function: Function, operands: list[torch.Tensor], args: tuple, kwargs: dict) -> Op:
         kind = function.kind

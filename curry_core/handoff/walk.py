@@ -1,7 +1,7 @@
 """From the operation that noticed, upstream to the line where a tensor's facts left what was meant."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from curry_core.config import CRASH_CODES
 from curry_core.finding import Finding, Severity
 from curry_core.handoff.crash import Crash
+from curry_core.handoff.refused import refused_value
 from curry_core.source import Location
 from curry_core.syntax import statement_text
 from curry_core.trace import LAYERS, LOSSES, NORMS, Kind, Op, Value, origin, upstream
@@ -37,6 +38,8 @@ def explain(crash: Crash) -> Finding:
     if crash.known_cause:
         message, fix, at = crash.known_cause
         return Finding(message, fix, at or op.at, None, tuple(evidence), CRASH_CODES[1], Severity.ERROR, "H2")
+    if refused := refused_value(crash):
+        return replace(refused, evidence=tuple(evidence), severity=Severity.ERROR)
     suspect = _wrong_device(crash) or _wrong_dtype(crash) or _left_earlier_batch(crash) or _wrong_dimension(crash)
     if suspect is None:
         message, fix = f"{op.name} fails on these operands", "compare them with what the operation expects"

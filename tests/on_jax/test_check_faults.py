@@ -1,6 +1,6 @@
 import pytest
 
-from running import curry, edited
+from running import assert_one_finding, curry, edited
 
 LINEN = """
 import jax, jax.numpy as jnp, numpy as np, optax
@@ -118,10 +118,7 @@ FAULTS = [
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault[0])
 def test_a_fault_gives_one_finding_on_its_line(fault, tmp_path):
-    code, line, script, *edits = fault
-    ran = curry(tmp_path, "check", source=edited(script, *edits))
-    assert ran.codes == [code], ran.output
-    assert line in ran.blamed(code)
+    assert_one_finding(tmp_path, *fault)
 
 
 @pytest.mark.parametrize("script", [LINEN, NNX, DEVICES], ids=["linen", "nnx", "devices"])

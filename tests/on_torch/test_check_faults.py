@@ -1,7 +1,7 @@
 import pytest
 
 from on_torch.scripts import BY_HAND, CLASSIFIER, GRAPH, LANGUAGE_MODEL, LONG_EPOCH, WORKERS
-from running import curry, edited
+from running import assert_one_finding, curry
 
 ZERO, STEP, BACKWARD = "        optimizer.zero_grad()\n", "        optimizer.step()\n", "        loss.backward()\n"
 CLIP = "        nn.utils.clip_grad_norm_(model.parameters(), 1.0)\n"
@@ -91,6 +91,9 @@ FAULTS = [
         "for xb, yb in train_loader:\n",
         "for _ in range(50):\n        xb, yb = next(iter(train_loader))\n",
     ),
+    ("index-out-of-range", "y + 1", CLASSIFIER, SPLIT, "y = y + 1\n" + SPLIT),
+    ("index-out-of-range", "nn.Embedding", LANGUAGE_MODEL, "Embedding(30", "Embedding(29"),
+    ("wrong-loss-input", "loss =", BY_HAND, "_with_logits", ""),
     ("wrong-dimension", "squeeze", CLASSIFIER, ".tanh()", ".tanh().squeeze()"),
     ("wrong-device-or-dtype", "from_numpy", CLASSIFIER, SPLIT, "x = torch.from_numpy(np.ones((2400, 12)))\n" + SPLIT),
 ]
@@ -98,11 +101,7 @@ FAULTS = [
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault[0])
 def test_a_fault_gives_one_finding_on_its_line(fault, tmp_path):
-    code, line, script, *edits = fault
-    ran = curry(tmp_path, "check", source=edited(script, *edits))
-    assert ran.codes == [code], ran.output
-    assert line in ran.blamed(code)
-    assert ran.status == (ran.alarms[0]["severity"] == "error")
+    assert_one_finding(tmp_path, *fault)
 
 
 @pytest.mark.parametrize("script", [CLASSIFIER, LANGUAGE_MODEL, BY_HAND, WORKERS, GRAPH, LONG_EPOCH], ids=range(6))

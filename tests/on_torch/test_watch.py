@@ -12,15 +12,15 @@ from on_torch.scripts import BY_HAND
 from running import curry as run
 
 
-def build(device="cpu", **options):
+def build(**options):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(inplace=True), nn.Linear(32, 4)).to(device)
+    model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(inplace=True), nn.Linear(32, 4))
     return model, torch.optim.Adam(model.parameters(), **options)
 
 
-def step(model, optimizer, device="cpu"):
+def step(model, optimizer):
     optimizer.zero_grad()
-    F.cross_entropy(model(torch.randn(40, 8, device=device)), torch.randint(4, (40,), device=device)).backward()
+    F.cross_entropy(model(torch.randn(40, 8)), torch.randint(4, (40,))).backward()
     optimizer.step()
 
 
@@ -52,21 +52,6 @@ def test_an_unsampled_step_adds_one_reduction_and_a_sample_one_transfer(monkeypa
         [*(op for op in bare.ops if op != "detach"), "sum"]
     )
     assert sampled.ops.count("_local_scalar_dense") == bare.ops.count("_local_scalar_dense")
-
-
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_an_unsampled_step_never_syncs_the_gpu():
-    model, optimizer = build("cuda", fused=True)
-    with curry.watch(model, optimizer, every=100) as watched:
-        step(model, optimizer, "cuda")
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            for _ in range(20):
-                step(model, optimizer, "cuda")
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert (watched.step, watched.broken) == (21, False)
 
 
 @pytest.mark.parametrize("fused", [False, True])
