@@ -6,18 +6,69 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 from types import CodeType
+from typing import Any, NamedTuple
 
 from curry_core.source import Location, user_files
 
 
 @cache
+def _tree(file: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+@cache
 def statements(file: str) -> tuple[ast.stmt, ...]:
     """Every statement of a file, outer before inner. A file that isn't plain Python has none."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return ()
-    return tuple(node for node in ast.walk(tree) if isinstance(node, ast.stmt))
+    return tuple(node for node in ast.walk(_tree(file)) if isinstance(node, ast.stmt))
+
+
+class Scope(NamedTuple):
+    """A function or a module, without the functions and classes defined in it."""
+
+    file: str
+    root: ast.FunctionDef | ast.Module
+    nodes: list[Any]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.root, "name", "")
+
+    @property
+    def calls(self) -> list[ast.Call]:
+        return [node for node in self.nodes if isinstance(node, ast.Call)]
+
+
+@cache
+def _scopes_of(file: str) -> list[Scope]:
+    def within(node: ast.AST) -> Iterator[ast.AST]:
+        for child in ast.iter_child_nodes(node):
+            if not isinstance(child, ast.FunctionDef | ast.ClassDef):
+                yield from (child, *within(child))
+
+    functions = [node for node in statements(file) if isinstance(node, ast.FunctionDef)]
+    roots: list[ast.FunctionDef | ast.Module] = [_tree(file), *functions]
+    return [Scope(file, root, list(within(root))) for root in roots]
+
+
+def scopes() -> list[Scope]:
+    return [scope for file in list(user_files) for scope in _scopes_of(file)]
+
+
+def scope_at(at: Location) -> Scope:
+    around = enclosing(at)
+    return next(scope for scope in reversed(_scopes_of(at.file)) if not scope.name or scope.root in around)
+
+
+def callee(call: ast.Call) -> str:
+    """The last name of what a call calls: `model` for `self.model(x)`."""
+    return getattr(call.func, "attr", getattr(call.func, "id", ""))
+
+
+def names_in(node: ast.AST) -> set[str]:
+    return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
 
 
 def enclosing(at: Location) -> list[ast.stmt]:
@@ -67,7 +118,7 @@ def methods_called(at: Location, lines: range) -> dict[str, Location]:
     while pending:
         file, body = pending.pop()
         for call in (node for node in ast.walk(body) if isinstance(node, ast.Call)):
-            name = getattr(call.func, "attr", getattr(call.func, "id", ""))
+            name = callee(call)
             if isinstance(call.func, ast.Attribute):
                 found.setdefault(name, Location(file, call.lineno))
             pending += [functions.pop(name)] if name in functions else []

@@ -36,6 +36,7 @@ from curry_jax.shapes import Surveyed
 from curry_jax.tracer import Tracer
 
 MAX_PASSES = 32
+MAX_RATES = 500
 SECONDS_TO_END_A_SCAN = 2.0
 
 
@@ -137,6 +138,7 @@ class Observer:
             self._take_in()
         else:
             self._aside(self.evaluations.saw_compiled_call, function, args, kwargs)
+            self.observation.stop_if_due()
         if self._break_at is not None:
             self.observation.finish()
         return result
@@ -379,5 +381,5 @@ class Observer:
         for schedule, at in self._schedules[:1] if trained else ():
             with facts.measuring():
                 facts.schedules.append(
-                    Schedule(at, [abs(float(schedule(step))) for step in range(min(facts.steps, MAX_PASSES))])
+                    Schedule(at, [abs(float(schedule(step))) for step in range(min(facts.steps, MAX_RATES))])
                 )

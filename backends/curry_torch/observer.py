@@ -27,6 +27,7 @@ from curry_torch.weights import WeightWatch
 
 MAX_KEPT_OPS = 150_000
 MAX_EVALUATIONS = 96
+FIRST_PASSES, LAST_PASSES = 200, 8  # the training passes between them are let go
 PROBED_LOSSES = 2
 
 
@@ -112,6 +113,10 @@ class Observer:
             run.fresh_input = origin(run.input, unchanged) is not origin(previous.input, unchanged)
         self.facts.passes.append(run)
         self._kept_ops += len(run.ops)
+        trained = [other for other in self.facts.passes if other.loss]
+        if len(trained) > FIRST_PASSES + LAST_PASSES or (self._kept_ops > MAX_KEPT_OPS and len(trained) > 32):
+            self.facts.passes.remove(trained[-LAST_PASSES - 1])
+            self._kept_ops -= len(trained[-LAST_PASSES - 1].ops)
         for call in calls:
             if call.module is not None and call.learns and call not in apart and id(call.module) not in self._examples:
                 self._examples[id(call.module)] = Call(

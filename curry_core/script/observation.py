@@ -28,6 +28,7 @@ from curry_core.preflight.rule import all_rules
 from curry_core.preflight.runner import judge
 from curry_core.script import fits, variables
 from curry_core.script.boot import settings
+from curry_core.script.looking_ahead import LookAhead
 from curry_core.source import user_files
 
 DEFAULT_STEPS = 20
@@ -53,6 +54,7 @@ class Observation:
         self.crash_finders: list[Callable[[BaseException | None], Crash | None]] = []
         self.handoffs: list[dict] = []  # the script's own `handoff` calls
         self.keep_alive: list[Any] = []
+        self._ahead = LookAhead(self.facts, self.finish)
         self._pid = os.getpid()
         self._started: float | None = None
         self._shown = 0.0
@@ -77,7 +79,11 @@ class Observation:
     @property
     def is_due(self) -> bool:
         steps = self.facts.steps
-        return steps >= self.limit or (self.config.steps is None and steps >= FEWEST_STEPS and self.seconds >= SECONDS)
+        if self.config.steps is None and steps >= FEWEST_STEPS and self.seconds >= SECONDS:
+            return True
+        # Ranks must stop at the same step, so they can't go by the clock.
+        is_free = self.may_shorten and not self.shortened and self.rank is None
+        return steps >= self.limit and not (is_free and self._ahead.goes_on(self.seconds))
 
     def saw_backward(self) -> None:
         if self._started is None:
@@ -88,7 +94,7 @@ class Observation:
             gc.freeze()
             gc.set_threshold(20_000)
         self.backwards += 1
-        if self.seconds > self._shown + 2:
+        if self.seconds > self._shown + 2 and not self._ahead.began:
             self._shown = self.seconds
             if not self.rank:
                 print(f"curry: step {self.facts.steps} of {self.limit}", file=sys.stderr, flush=True)
@@ -137,6 +143,7 @@ class Observation:
 
     def _report(self, stopped: bool, reason: str = "") -> None:
         is_forked_helper = os.getpid() != self._pid
+        self._ahead.end()
         if not is_forked_helper or reason:
             with self._reporting:  # another thread must not end the process while the report is being written
                 if not self._reported:
@@ -179,6 +186,7 @@ class Observation:
             "steps": facts.steps,
             "trained": trained,
             "stopped": stopped,
+            "looked_ahead": self._ahead.began,
             "reason": reason,
             "cut_data_short": self.shortened and not self.inside_loader,
         }

@@ -5,6 +5,7 @@ import errno
 import io
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,7 @@ from curry_core.patching import Patches
 
 MAX_COPY = 2 << 30
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_NAMES = ("open", "stat", "lstat", "mkdir", "listdir", "scandir", "remove", "rmdir", "replace", "chdir", "getcwd")
+_NAMES = ("open", "stat", "lstat", "mkdir", "scandir", "rmdir", "replace", "getcwd", "readlink")
 real = SimpleNamespace(**{name: getattr(os, name) for name in _NAMES}, file=io.open, rmtree=shutil.rmtree)
 
 
@@ -34,6 +35,15 @@ def _is_folder(path: str) -> bool:
 
 def _error(code: int, path: Any) -> OSError:
     return OSError(code, os.strerror(code), os.fspath(path))
+
+
+def _by_path(name: str, handler: Callable, original: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """Spell out the names that are given relative to a folder's descriptor."""
+    for keyword, index in (("dir_fd", int(name == "symlink")), ("src_dir_fd", 0), ("dst_dir_fd", 1)):
+        if kwargs.get(keyword) is not None and len(args) > index and sys.platform == "linux":
+            path = os.path.join(real.readlink(f"/proc/self/fd/{kwargs.pop(keyword)}"), os.fsdecode(args[index]))
+            args = (*args[:index], path, *args[index + 1 :])
+    return handler(original, *args, **kwargs)
 
 
 class Overlay:
@@ -120,7 +130,7 @@ class Overlay:
         }
         for name, handler in handlers.items():
             if original := getattr(os, name, None):
-                patches.around(os, name, handler)
+                patches.around(os, name, partial(_by_path, name, handler))
                 for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
                     if original in supported:
                         supported.add(getattr(os, name))

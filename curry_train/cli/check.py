@@ -104,6 +104,9 @@ def _outcome(parts: list[dict], status: int, interrupted: bool, config: Config) 
     stopped = any(part["stopped"] for part in parts)
     failed = bool(status) and not stopped and not interrupted
     crashes = merge(Report(list(map(Finding.from_json, part["crash"]))) for part in parts).findings if failed else []
+    # Past the check's own steps, only a crash in a tensor operation counts against the script.
+    gave_way = failed and not crashes and any(part["looked_ahead"] for part in parts)
+    failed &= not gave_way
     if report.checks and trained:
         report = merge([report, _compare_ranks(trained, config)])
     if crashes:
@@ -112,6 +115,7 @@ def _outcome(parts: list[dict], status: int, interrupted: bool, config: Config) 
         report.checks.append(Check(crashes[0].code, "failed"))
     steps = max((part["steps"] for part in parts), default=0)
     reason = next((part["reason"] for part in parts if part["reason"]), "")
+    reason = f"the script failed for its own reasons (status {status})" if gave_way else reason
     ran = f"{steps} step{'s' * (steps != 1)}" + (f" on {len(trained)} ranks" if len(trained) > 1 else "")
     if interrupted:
         report.summary = f"interrupted after {ran}."

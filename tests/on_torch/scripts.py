@@ -86,6 +86,34 @@ for step in range(100):
 
 LONG_EPOCH = CLASSIFIER.replace("in train_loader:", "in zip(x[:2000].split(20), y[:2000].split(20)):")
 
+SLOW_EPOCH = LONG_EPOCH.replace("        total +=", "        time.sleep(0.15)\n        total +=").replace(
+    "import copy", "import copy, time"
+)
+
+SAMPLED = """
+import numpy as np
+import torch
+
+rng = np.random.default_rng(0)
+y = rng.integers(3, size=600)
+x = (rng.normal(size=(3, 6))[y] + rng.normal(size=(600, 6))).astype("f")
+order = rng.permutation(600)
+x = x[order]
+y = y[order]
+
+def get_batch():
+    rows = rng.integers(600, size=32)
+    return torch.tensor(x[rows]), torch.tensor(y[rows])
+
+model = torch.nn.Linear(6, 3)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(100):
+    xb, yb = get_batch()
+    optimizer.zero_grad()
+    torch.nn.functional.cross_entropy(model(xb), yb).backward()
+    optimizer.step()
+"""
+
 GRAPH = """
 import torch
 

@@ -1,11 +1,13 @@
 import pytest
 
-from on_torch.scripts import BY_HAND, CLASSIFIER, GRAPH, LANGUAGE_MODEL, LONG_EPOCH, WORKERS
+from on_torch.scripts import BY_HAND, CLASSIFIER, GRAPH, LANGUAGE_MODEL, LONG_EPOCH, SAMPLED, SLOW_EPOCH, WORKERS
 from running import assert_one_finding, curry
 
 ZERO, STEP, BACKWARD = "        optimizer.zero_grad()\n", "        optimizer.step()\n", "        loss.backward()\n"
 CLIP = "        nn.utils.clip_grad_norm_(model.parameters(), 1.0)\n"
 MADE, SPLIT, HEAD = "model = Net()\n", "train_set, val_set =", "self.head(h)"
+
+LOOP, FETCH = "for step in range(100):\n", "xb, yb = get_batch()\n"
 
 # code, what the blamed line holds, the script, and the edits that plant the fault
 FAULTS = [
@@ -72,6 +74,12 @@ FAULTS = [
     ("train-validation-overlap", "idx_val =", GRAPH, "arange(40, 90)", "arange(20, 90)"),
     ("gradient-cut", "detach", GRAPH, "first(x))", "first(x).detach())"),
     ("training-in-eval-mode", "model.eval", LONG_EPOCH, "    model.train()\n", ""),
+    ("training-in-eval-mode", "model.eval", SLOW_EPOCH, "    model.train()\n", ""),
+    ("validation-in-training-mode", "model(xv)", LONG_EPOCH, "    model.eval()\n", ""),
+    ("validation-in-training-mode", "model(xv)", SLOW_EPOCH, "    model.eval()\n", ""),
+    ("same-batch", "get_batch", SAMPLED, LOOP + "    " + FETCH, FETCH + LOOP),
+    ("labels-shuffled-apart", "x[order]", SAMPLED, "y = y[order]\n", ""),
+    ("labels-shuffled-apart", "shuffle(y)", SAMPLED, "y = y[order]", "rng.shuffle(y)"),
     ("unscaled-inputs", "model(xb)", CLASSIFIER, SPLIT, "x = x * 90\n" + SPLIT),
     ("non-finite-inputs", "model(xb)", CLASSIFIER, SPLIT, "x[:, 3] = np.nan\n" + SPLIT),
     ("single-class-batches", "train_loader =", CLASSIFIER, "(2400,))", "(2400,)).sort().values", ", shuffle=True", ""),
@@ -104,10 +112,24 @@ def test_a_fault_gives_one_finding_on_its_line(fault, tmp_path):
     assert_one_finding(tmp_path, *fault)
 
 
-@pytest.mark.parametrize("script", [CLASSIFIER, LANGUAGE_MODEL, BY_HAND, WORKERS, GRAPH, LONG_EPOCH], ids=range(6))
+@pytest.mark.parametrize(
+    "script", [CLASSIFIER, LANGUAGE_MODEL, BY_HAND, WORKERS, GRAPH, LONG_EPOCH, SAMPLED], ids=range(7)
+)
 def test_the_healthy_twin_passes_the_same_rules(script, tmp_path):
     ran = curry(tmp_path, "check", source=script)
     assert (ran.status, ran.codes) == (0, []), ran.output
     rules = {code for code, _, own, *_ in FAULTS if own is script and not code.startswith("wrong-d")}
     assert {code: ran.status_of(code) for code in rules} == dict.fromkeys(rules, "passed")
     assert "PUBLISHED" not in ran.output
+
+
+def test_what_was_not_reached_is_skipped(tmp_path):
+    ran = curry(tmp_path, "check", source=SLOW_EPOCH)
+    ends = [ran.status_of(code) for code in ("validation-in-training-mode", "schedule-collapses")]
+    assert (ran.codes, ends) == ([], ["skipped", "skipped"]), ran.output
+
+
+@pytest.mark.parametrize("ending", ["import time; time.sleep(200)", "raise KeyError", "raise SystemExit(3)"])
+def test_what_follows_training_neither_fails_nor_stalls_a_check_that_looks_ahead(ending, tmp_path):
+    ran = curry(tmp_path, "check", source=BY_HAND + f"accuracy = 0\n{ending}")
+    assert (ran.status, ran.status_of("gradient-cut")) == (0, "passed"), ran.output

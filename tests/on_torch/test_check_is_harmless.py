@@ -13,6 +13,8 @@ from running import CURRY, curry, edited
 
 WRITES = """
 import atexit, os, pathlib, shutil, sqlite3, numpy, torch
+os.unlink("old.pt", dir_fd=os.open("runs", os.O_RDONLY))
+assert not os.listdir("runs")
 shutil.rmtree("runs")
 os.makedirs("runs/new")
 pathlib.Path("runs/new/log.txt").write_text("step")

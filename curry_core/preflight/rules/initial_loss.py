@@ -7,13 +7,7 @@ from curry_core.finding import Finding, Severity, Skip
 from curry_core.preflight.facts import Facts
 from curry_core.preflight.passes import Head
 from curry_core.preflight.rule import rule
-from curry_core.trace import (
-    LAYERS,
-    LAYOUT,
-    Kind,
-    parameters_of,
-    upstream,
-)
+from curry_core.trace import LAYERS, LAYOUT, Kind, parameters_of, upstream
 
 NOTE_FROM, ERROR_FROM = 2, 3
 

@@ -1,6 +1,4 @@
-import ast
 import itertools
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,18 +7,8 @@ from curry_core.finding import Finding, Severity
 from curry_core.preflight.facts import Facts
 from curry_core.preflight.passes import Pass
 from curry_core.preflight.rule import rule
-from curry_core.source import Location, user_files
-from curry_core.syntax import statement_text, statements, words
-from curry_core.trace import (
-    Kind,
-    Op,
-    Value,
-    upstream,
-)
-
-SHUFFLES = re.compile(r"\b(shuffle|permutation|randperm)\(")
-INPUT_WORDS = {"x", "xs", "inputs", "features", "images", "data"}
-LABEL_WORDS = {"y", "ys", "labels", "targets", "label", "target"}
+from curry_core.preflight.shuffles import shuffled_apart
+from curry_core.trace import Kind, Op, Value, upstream
 
 
 @rule("labels-shuffled-apart", scope="loop")
@@ -63,7 +51,7 @@ def labels_shuffled_apart(facts: Facts) -> Iterator[Finding]:
             if ours and other and other not in loaders and (ours.shuffled or other.shuffled):
                 yield Finding(message, "put both in one dataset", other.at, evidence=("they come from two loaders",))
                 return
-    for at in itertools.islice(_separate_shuffles(), 1):
+    for at in itertools.islice(shuffled_apart(), 1):
         if _labels_look_random(runs):
             yield Finding(
                 message, fix, at, evidence=("similar inputs do not have similar labels",), severity=Severity.WARNING
@@ -73,33 +61,6 @@ def labels_shuffled_apart(facts: Facts) -> Iterator[Finding]:
 def _orders(value: Value) -> set[Op]:
     made = upstream([value], follow=lambda value: not value.weighted)
     return {op for op in made if op.kind is Kind.PERMUTATION}
-
-
-def _separate_shuffles() -> Iterator[Location]:
-    """Neighbouring statements that shuffle something named like inputs, then something named like labels."""
-    for file in list(user_files):
-        simple = [
-            node
-            for node in statements(file)
-            if isinstance(node, ast.Assign | ast.Expr) and SHUFFLES.search(ast.unparse(node))
-        ]
-        places = sorted(Location(file, node.lineno) for node in simple)
-        for at in places:
-            if (
-                len(SHUFFLES.findall(statement_text(at))) > 1
-                and words([at]) & INPUT_WORDS
-                and words([at]) & LABEL_WORDS
-            ):
-                yield at
-        for first, second in itertools.pairwise(places):
-            a, b = words([first]), words([second])
-            if (
-                second.line - first.line <= 2
-                and a & INPUT_WORDS
-                and b & LABEL_WORDS
-                and not (a & LABEL_WORDS or b & INPUT_WORDS)
-            ):
-                yield second
 
 
 def _labels_look_random(runs: list[Pass]) -> bool:

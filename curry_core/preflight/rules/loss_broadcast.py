@@ -7,15 +7,7 @@ import numpy as np
 from curry_core.finding import Finding, Severity
 from curry_core.preflight.facts import Facts
 from curry_core.preflight.rule import rule
-from curry_core.trace import (
-    LAYERS,
-    LAYOUT,
-    Kind,
-    Op,
-    Value,
-    consumers,
-    upstream,
-)
+from curry_core.trace import LAYERS, LAYOUT, Kind, Op, Value, consumers, upstream
 
 
 @rule("loss-broadcast", under="assert_input_shape_contract")

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from curry_core.finding import Finding
 from curry_core.preflight.facts import Facts, require
 from curry_core.preflight.rule import rule
-from curry_core.trace import (
-    origin,
-)
+from curry_core.trace import origin
 
 
 @rule("non-finite-inputs", explains=("initial-loss", "unscaled-inputs"))

@@ -49,4 +49,7 @@ def _is_constant(draw: Draw, steps: int) -> bool:
         return bool(draw.in_loss) and len(draw.keys) >= max(8, steps) and len({key for _, key in draw.keys}) == 1
     if not draw.in_loss and words(draw.stack) & SCORING_WORDS:
         return False  # validation noise is often fixed on purpose
-    return len(by_round) == 1 and len(rounds) >= (3 if draw.in_loss else max(3, 0.4 * steps))
+    if draw.name == "permutation":
+        return len(by_round) == 1  # an epoch's order
+    followed = min(steps, max(20, *rounds))  # only a draw's first keys are kept
+    return len(by_round) == 1 and len(rounds) >= (3 if draw.in_loss else max(3, 0.4 * followed))

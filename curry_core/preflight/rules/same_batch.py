@@ -1,13 +1,17 @@
+import ast
 import re
 from collections.abc import Iterator
 
 from curry_core.finding import Finding, Severity
 from curry_core.preflight.facts import Facts, require
-from curry_core.preflight.passes import TRAINING_WORDS
+from curry_core.preflight.passes import TRAINING_WORDS, Pass
 from curry_core.preflight.rule import grouped, rule
 from curry_core.preflight.samples import row_digests
-from curry_core.syntax import statement_text, words_in
+from curry_core.source import Location
+from curry_core.syntax import callee, loop_around, names_in, scope_at, statement_text, words_in
 from curry_core.trace import Kind, lineage
+
+_FETCHES = re.compile(r"next|(get|next|sample|random)_\w*batch")
 
 
 @rule("same-batch", Severity.WARNING, scope="loop", explains=("single-class-batches",))
@@ -45,3 +49,21 @@ def same_batch(facts: Facts) -> Iterator[Finding]:
                 loader.fetched_at if loader else sliced[0].at if sliced else run.at,
                 evidence=(f"there are {max(pools)} samples" if pools else "the loader has more batches",),
             )
+        elif at := _fetched_before_the_loop(run):
+            yield Finding(
+                f"all {len(same)} steps train on the same {len(run.rows)} samples",
+                "fetch a new batch inside the loop",
+                at,
+                evidence=("this batch is fetched once, before the loop",),
+            )
+
+
+def _fetched_before_the_loop(run: Pass) -> Location | None:
+    for at in run.stack:
+        lines, used = loop_around(at), set(re.findall(r"\w+", statement_text(at)))
+        assignments = [n for n in scope_at(at).nodes if isinstance(n, ast.Assign) and used & names_in(n.targets[0])]
+        fetches = [n for n in assignments if isinstance(n.value, ast.Call) and _FETCHES.fullmatch(callee(n.value))]
+        if lines and fetches and all(node.lineno < lines.start for node in fetches):
+            on_purpose = words_in(scope_at(at).name) & {"overfit", "sanity", "debug", "benchmark"}
+            return None if on_purpose else Location(at.file, max(node.lineno for node in fetches))
+    return None

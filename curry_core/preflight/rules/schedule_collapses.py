@@ -3,10 +3,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from curry_core.finding import Finding, Severity
-from curry_core.preflight.facts import Facts
+from curry_core.preflight.facts import Facts, require
 from curry_core.preflight.rule import rule
 
 COLLAPSED = 0.01
+EARLY_STEPS = 16
 
 
 @rule("schedule-collapses", Severity.WARNING, scope="loop")
@@ -25,7 +26,10 @@ def schedule_collapses(facts: Facts) -> Iterator[Finding]:
     loader = next((loader for loader in facts.loaders if loader.steps_per_batch and loader.batches), None)
     epoch = round((loader.batches or 0) * loader.steps_per_batch) if loader else None
     validated = [run.step for run in facts.passes if not run.loss and run.step and run.is_validation]
-    for schedule in facts.schedules:
+    # Without a loader, a validation that training goes on after marks the end of an epoch.
+    in_batches = len({run.rows for run in facts.passes if run.loss}) > 1
+    ends = [step for step in validated if step + 2 <= facts.steps and in_batches]
+    for schedule in require([s for s in facts.schedules if s.at or len(set(s.rates)) > 1], "the rate never changed"):
         rates = np.array(schedule.rates)
         if schedule.cyclic or len(rates) < 3 or not rates.max() > 0:
             continue
@@ -36,7 +40,8 @@ def schedule_collapses(facts: Facts) -> Iterator[Finding]:
         if loader and epoch:
             collapsed = first <= epoch and (loader.epochs > 1 or first < epoch / 2)
         else:
-            collapsed = first <= min(validated or [facts.steps]) and not facts.finished and first + 4 <= facts.steps
+            horizon = min(ends or [*validated, EARLY_STEPS])
+            collapsed = first <= horizon and (bool(ends) or not facts.finished) and first + 4 <= facts.steps
         if collapsed and (len(low) > (len(rates) - first) / 2 or first < (epoch or facts.steps) / 2):
             yield Finding(
                 "the learning rate collapses within the first epoch",

@@ -6,9 +6,7 @@ import numpy as np
 from curry_core.finding import Finding
 from curry_core.preflight.facts import Facts
 from curry_core.preflight.rule import rule
-from curry_core.trace import (
-    Kind,
-)
+from curry_core.trace import Kind
 
 
 @rule("softmax-before-cross-entropy", under="assert_init_loss_is_reasonable", explains=("wrong-loss-input",))

@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from curry_core.finding import Finding, Severity
+from curry_core.finding import Finding, Severity, Skip
 from curry_core.preflight.facts import Facts
 from curry_core.preflight.passes import Pass
 from curry_core.preflight.rule import grouped, rule
 from curry_core.source import Location
-from curry_core.syntax import loop_around, methods_called
+from curry_core.syntax import loop_around, methods_called, search
 from curry_core.trace import Kind, Op, parameters_of, upstream
 
 
@@ -23,6 +23,14 @@ def training_in_eval_mode(facts: Facts) -> Iterator[Finding]:
     facts.need_steps(1)
     runs = facts.training()
     ever_active = {(op.at, op.module) for run in runs for op in _modal(run) if op.attrs["active"]}
+    findings = list(_findings(facts, runs, ever_active))
+    yield from findings
+    switches = runs[-1].training and ever_active and next(search(r"\.eval\(\)"), None)
+    if switches and not (findings or facts.finished or _validated(facts) or _loop_to_read(runs[-1], facts)):
+        raise Skip("no step after a validation was reached; raise --steps until the script validates")
+
+
+def _findings(facts: Facts, runs: list[Pass], ever_active: set[tuple]) -> Iterator[Finding]:
     for same in grouped(runs, lambda run: run.loss_at).values():
         last = same[-1]
         ops = _modal(last)
@@ -61,15 +69,20 @@ def training_in_eval_mode(facts: Facts) -> Iterator[Finding]:
                 break
 
 
-def _never_switched_back(run: Pass, facts: Facts) -> Location | None:
+def _validated(facts: Facts) -> bool:
+    return any(not run.loss and 0 < run.step < facts.steps and run.is_validation for run in facts.passes)
+
+
+def _loop_to_read(run: Pass, facts: Facts) -> tuple[Location, range] | None:
+    """The outermost loop around a pass. With several models, the source doesn't tell which one is switched."""
     loops = [(at, lines) for at in run.stack if (lines := loop_around(at))]
-    if (
-        not loops
-        or len({p.model for p in facts.parameters if p.in_model}) > 1
-        or any(not other.loss and other.step and other.is_validation for other in facts.passes)
-    ):
+    return loops[-1] if loops and len({p.model for p in facts.parameters if p.in_model}) <= 1 else None
+
+
+def _never_switched_back(run: Pass, facts: Facts) -> Location | None:
+    if _validated(facts) or not (loop := _loop_to_read(run, facts)):
         return None
-    called = methods_called(*loops[-1])
+    called = methods_called(*loop)
     return None if "train" in called else called.get("eval")
 
 

@@ -4,13 +4,7 @@ from collections.abc import Iterator
 from curry_core.finding import Finding, Severity
 from curry_core.preflight.facts import Facts, Parameter
 from curry_core.preflight.rule import grouped, name_of, rule
-from curry_core.trace import (
-    LAYERS,
-    LAYOUT,
-    Kind,
-    parameters_of,
-    upstream,
-)
+from curry_core.trace import LAYERS, LAYOUT, Kind, parameters_of, upstream
 
 
 @rule("unused-layer", Severity.WARNING, under="assert_grad_flows_to_inputs")
