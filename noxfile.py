@@ -10,6 +10,7 @@ TORCH = ["torch==2.13.0"]
 # Flax 0.12.12 can't import NNX beside JAX 0.12.2.
 JAX = ["jax<0.12.2", "flax", "optax", "equinox"]
 TRAINERS = ["lightning", "transformers", "accelerate", "tensorboard", "scikit-learn", "ipython", "playwright"]
+PEERS = ["beartype", "chex", "dltype", "lightning", "monitorch", "somatize", "torchtest2", "traincheck", "wandb"]
 TEST = nox.project.dependency_groups(nox.project.load_toml("pyproject.toml"), "test")
 QUICK = ["tests/core", "tests/conformance", "tests/test_examples.py"]
 
@@ -67,15 +68,22 @@ def edges(session, packages):
 @nox.session
 def cuda(session):
     """The tests and the benchmark that need a GPU."""
-    session.install(*TORCH, *TEST, "monitorch", "lightning", "-e", ".")
-    session.run("pytest", "-q", "-m", "cuda")
-    session.run("python", "benchmarks/bench.py", "--device", "cuda", "watch", "preflight")
+    session.install("torch", *JAX, "jax[cuda13]", *PEERS, *TEST, "-e", ".")
+    session.run(
+        "pytest",
+        "-q",
+        "tests/on_gpu",
+        "tests/on_jax",
+        "tests/conformance",
+        env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+    )
+    session.run("python", "benchmarks/bench.py", "--device", "cuda", "check", "preflight", "watch", "watch_jax")
 
 
 @nox.session
 def bench(session):
     """Every interface beside its peers, in one run."""
-    session.install(*TORCH, *JAX, "beartype", "chex", "monitorch", "lightning", "transformers", "-e", ".")
+    session.install(*TORCH, *JAX, *PEERS, "-e", ".")
     session.run("python", "benchmarks/bench.py", *session.posargs)
 
 

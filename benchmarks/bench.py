@@ -12,17 +12,32 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import redirect_stderr
+from contextlib import chdir, redirect_stderr
 from functools import partial
 from pathlib import Path
-from unittest.mock import Mock
+from typing import Annotated
 
 import curry_train as curry
 import models
+import peers
 from simulated import write_record
 
 CURRY = [sys.executable, "-m", "curry_train"]
 SCRIPT = str(Path(__file__).with_name("models.py"))
+SMALL = ("mlp", "cnn", "gpt")
+MODELS = (*SMALL, "deep", "gpt2")
+REFERENCE_RUN = """
+import torch
+
+model = torch_model("mlp")
+optimizer = torch.optim.AdamW(model.parameters(), 3e-4)
+rng = np.random.default_rng(0)
+for step in range(20):
+    x, y = map(torch.from_numpy, batch_for("mlp", rng))
+    optimizer.zero_grad()
+    torch_loss(model(x), y).backward()
+    optimizer.step()
+"""
 
 
 def timed(work, count=1):
@@ -32,6 +47,10 @@ def timed(work, count=1):
     if "torch" in sys.modules and (cuda := sys.modules["torch"].cuda).is_initialized():
         cuda.synchronize()
     return (time.perf_counter() - began) / count
+
+
+def once(work):
+    return partial(timed, lambda _: work())
 
 
 def race(contenders, rounds):
@@ -74,11 +93,18 @@ def start_up(_):
 
 def contracts(_):
     import chex
+    import dltype
     import torch
     from beartype import beartype
     from jaxtyping import Float, jaxtyped
 
     def layer(x: Float[torch.Tensor, "b t d"], w: Float[torch.Tensor, "d d"]) -> Float[torch.Tensor, "b t d"]:
+        return x
+
+    rows, square = (Annotated[torch.Tensor, dltype.FloatTensor[axes]] for axes in ("b t d", "d d"))
+
+    @dltype.dltyped()
+    def with_dltype(x: rows, w: square) -> rows:
         return x
 
     def pinned(x, w):
@@ -92,6 +118,7 @@ def contracts(_):
         "bare": layer,
         "@checked": curry.checked(layer),
         "handoff": pinned,
+        "dltype": with_dltype,
         "chex": with_chex,
     }
     for label, lengths in {
@@ -111,30 +138,45 @@ def contracts(_):
         show(f"contracts, {label}", {name: partial(measure, f) for name, f in functions.items()}, 7, 1e-6, "us")
 
 
-def check(_):
-    for backend, name, steps in (
-        *(("torch", n, 20) for n in ("mlp", "cnn", "gpt", "deep")),
-        ("torch", "gpt2", 5),
-        *(("jax", n, 20) for n in ("mlp", "cnn", "gpt")),
-    ):
-        bare = process(sys.executable, SCRIPT, backend, name, str(steps))
-        checked = process(*CURRY, "check", "--steps", str(steps), SCRIPT, backend, name, "1000")
-        show(f"check, {backend} {name}", {"script": bare, "curry check": checked}, 1)
+def check(device):
+    for backend, name in itertools.product(("torch", "jax"), MODELS):
+        steps = "5" if name == "gpt2" and device == "cpu" else "20"
+        bare = process(sys.executable, SCRIPT, backend, name, steps, device)
+        checked = process(*CURRY, "check", "--steps", steps, SCRIPT, backend, name, "1000", device)
+        rounds = 3 if name in SMALL and device == "cpu" else 1
+        show(f"check, {backend} {name}", {"script": bare, "curry check": checked}, rounds)
+
+
+def traincheck(_):
+    """Only the first of its four commands: tracing a run that is known to be good."""
+    script = Path(scratch, "reference.py")
+    script.write_text(Path(SCRIPT).read_text().partition("if __name__")[0] + REFERENCE_RUN)
+    collect = [Path(sys.executable).with_name("traincheck-collect"), "-p", script, "--models-to-track", "model"]
+    contenders = {
+        "script": process(sys.executable, script),
+        "curry check": process(*CURRY, "check", script),
+        "traincheck-collect": process(*collect, "--output-dir", Path(scratch, "trace")),
+    }
+    with chdir(scratch):
+        show("check, torch mlp", contenders, 1)
 
 
 def preflight(device):
-    for name in ("mlp", "cnn", "gpt", "deep", "gpt2"):
+    import torchtest2
+
+    for name in MODELS:
         model, optimizer, batch, step = models.torch_training(name, device)
         step(0)
         trial = partial(curry.run_preflight, model, optimizer, models.torch_loss, batch)
+        peer = partial(torchtest2.check_model, model, *batch, loss_fn=models.torch_loss, optimizer=optimizer)
         assert not trial()
-        show(
-            f"run_preflight, {name}",
-            {"step": partial(timed, step), "run_preflight": partial(timed, lambda _, trial=trial: trial())},
-            3,
-            1e-3,
-            "ms",
-        )
+        contenders = {"step": partial(timed, step), "run_preflight": once(trial)}
+        show(f"run_preflight, torch {name}", contenders, 5 if name in SMALL else 3, 1e-3, "ms")
+        if name in SMALL or device != "cpu":  # on the others it takes minutes
+            show(f"torchtest2, {name}", contenders | {"torchtest2": once(peer)}, 1, 1e-3, "ms")
+
+
+def preflight_memory(_):
     code = (
         f"import sys; sys.path.insert(0, {str(Path(SCRIPT).parent)!r}); import models, "
         f"curry_train as c; m, o, b, step = models.torch_training('gpt2'); "
@@ -146,6 +188,16 @@ def preflight(device):
     print(f"run_preflight, gpt2, peak memory: training {peaks[0]:.0f} MB; with run_preflight {peaks[1]:.0f} MB")
 
 
+def preflight_jax(_):
+    """It compiles, so it is held against the first step, which does too."""
+    for name in (*SMALL, "gpt2"):
+        parts, _, step = models.jax_training(name)
+        contenders = {"first step": partial(timed, step), "later step": partial(timed, step)}
+        show(
+            f"run_preflight, jax {name}", contenders | {"run_preflight": once(partial(curry.run_preflight, **parts))}, 1
+        )
+
+
 def watched(step, count, every, *objects):
     """The time of a step once the watch has settled. With `every` large, of an unsampled step."""
     with curry.watch(*objects, every=every, record=tempfile.mkdtemp(dir=scratch)) as run:
@@ -155,53 +207,32 @@ def watched(step, count, every, *objects):
 
 
 def watch(device):
-    from lightning.pytorch.utilities import grad_norm
-    from monitorch import lens
-    from monitorch.inspector import PyTorchInspector
-    from monitorch.visualizer import AbstractVisualizer
-
-    for name, count in (("mlp", 60), ("cnn", 40), ("gpt", 10), ("deep", 4)):
+    for name, count in {"mlp": 60, "cnn": 40, "gpt": 10, "deep": 4, "gpt2": 1 if device == "cpu" else 10}.items():
         model, optimizer, _, step = models.torch_training(name, device)
-        other, *_, other_step = models.torch_training(name, device)
-        lenses = [
-            lens.OutputActivation(),
-            lens.OutputNorm(),
-            lens.ParameterNorm(),
-            lens.ParameterGradientGeometry(),
-            lens.OutputGradientGeometry(),
-        ]
-        inspector = (
-            PyTorchInspector(lenses=lenses, module=other, visualizer=Mock(AbstractVisualizer))
-            if name != "deep"
-            else None
-        )
-        timed(step, 2), timed(other_step, 2)
+        timed(step, 2)
         contenders = {
             "bare": partial(timed, step, count),
             "bare again": partial(timed, step, count),
             "unsampled": partial(watched, step, count, 10**9, model, optimizer),
             "every step": partial(watched, step, count, 1, model, optimizer),
-            "Lightning's gradient norms": partial(
-                timed, partial(step, before_update=partial(grad_norm, model, 2)), count
-            ),
-            "monitorch": partial(timed, other_step, count),
         }
-        if not inspector:
-            del contenders["monitorch"]  # it takes minutes on 2,000 modules
-        show(f"watch, torch {name}", contenders, 3 if name == "deep" else 5, 1e-3, "ms")
+        for peer, attach in peers.WATCHERS.items():
+            if (name, peer) != ("deep", "monitorch"):  # that takes minutes
+                own, *_, own_step = models.torch_training(name, device)
+                timed(own_step := attach(own, own_step), 1)
+                contenders[peer] = partial(timed, own_step, count)
+        show(f"watch, torch {name}", contenders, 7 if name in SMALL else 3, 1e-3, "ms")
 
 
-def watch_jax(_):
-    for name, count in (("mlp", 300), ("cnn", 100), ("gpt", 30)):
-        update, step = models.jax_training(name)
+def watch_jax(device):
+    for name, count in {"mlp": 300, "cnn": 100, "gpt": 20, "gpt2": 1 if device == "cpu" else 20}.items():
+        _, update, step = models.jax_training(name)
         for label, every in (("unsampled", 10**9), ("every step", 1)):
             with curry.watch(every=every) as run:
                 steps = {"bare": step, "bare again": step, label: partial(step, update=run.wrap(update))}
-                for own in steps.values():
-                    timed(own, 3)
-                show(
-                    f"watch, jax {name}", {key: partial(timed, own, count) for key, own in steps.items()}, 7, 1e-3, "ms"
-                )
+                timed(step), timed(steps[label], 3)
+                contenders = {key: partial(timed, own, count) for key, own in steps.items()}
+                show(f"watch, jax {name}", contenders, 7 if name in SMALL else 3, 1e-3, "ms")
                 assert not run.broken
 
 
@@ -240,7 +271,20 @@ def data(_):
 
 
 SECTIONS = {
-    section.__name__: section for section in (start_up, records, check, data, preflight, contracts, watch, watch_jax)
+    section.__name__: section
+    for section in (
+        start_up,
+        records,
+        check,
+        traincheck,
+        data,
+        contracts,
+        preflight,
+        preflight_memory,
+        preflight_jax,
+        watch,
+        watch_jax,
+    )
 }
 
 if __name__ == "__main__":

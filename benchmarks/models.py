@@ -1,4 +1,4 @@
-"""The benchmark's models, each with a batch. `python models.py BACKEND NAME STEPS` trains one as a plain script."""
+"""The benchmark's models, each with a batch. `python models.py BACKEND NAME STEPS DEVICE` trains one."""
 
 import sys
 
@@ -86,7 +86,7 @@ def torch_training(name, device="cpu"):
 
 
 def jax_training(name):
-    """The jitted step, and what takes a step with it."""
+    """The arguments for `run_preflight`, the jitted step, and what takes a step with it."""
     import jax
     import optax
     from flax import linen as nn
@@ -101,6 +101,10 @@ def jax_training(name):
                     x += nn.MultiHeadAttention(width // 32)(nn.LayerNorm()(x), mask=mask)
                     x += nn.Dense(width)(nn.gelu(nn.Dense(4 * width)(nn.LayerNorm()(x))))
                 return embed.attend(nn.LayerNorm()(x))
+            if name == "deep":
+                for _ in range(100):  # XLA takes minutes over 500
+                    x += 0.02 * nn.relu(nn.Dense(32)(nn.LayerNorm()(x)))
+                return nn.Dense(10)(x)
             x = x.transpose(0, 2, 3, 1) if name == "cnn" else x
             for width in (16, 32, 64) if name == "cnn" else [256] * 5:
                 x = nn.relu(nn.Conv(width, (3, 3), 2)(x) if name == "cnn" else nn.Dense(width)(x))
@@ -111,11 +115,12 @@ def jax_training(name):
     params = jax.jit(Net().init)(jax.random.key(0), batches[0][0])
     state = [params, optimizer.init(params)]
 
+    def loss_fn(logits, labels):
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
     @jax.jit
     def update(params, moments, x, y):
-        loss, gradients = jax.value_and_grad(
-            lambda p: optax.softmax_cross_entropy_with_integer_labels(Net().apply(p, x), y).mean()
-        )(params)
+        loss, gradients = jax.value_and_grad(lambda p: loss_fn(Net().apply(p, x), y))(params)
         updates, moments = optimizer.update(gradients, moments, params)
         return optax.apply_updates(params, updates), moments, loss
 
@@ -123,10 +128,12 @@ def jax_training(name):
         *state[:], loss = update(*state, *batches[index % 8])
         loss.block_until_ready()
 
-    return update, step
+    parts = {"model": Net(), "params": params, "optimizer": optimizer, "loss_fn": loss_fn, "dummy_batch": batches[0]}
+    return parts, update, step
 
 
 if __name__ == "__main__":
-    take_step = (torch_training if sys.argv[1] == "torch" else jax_training)(sys.argv[2])[-1]
-    for number in range(int(sys.argv[3])):
+    backend, chosen, steps, place = sys.argv[1:]
+    *_, take_step = torch_training(chosen, place) if backend == "torch" else jax_training(chosen)
+    for number in range(int(steps)):
         take_step(number)

@@ -13,7 +13,7 @@ from curry_core.health.flags import Flag
 from curry_core.health.thresholds import Thresholds
 
 MAX_BYTES = 1 << 20
-CRASH_CODES = ("wrong-dimension", "wrong-device-or-dtype")
+CRASH_CODES = ("wrong-dimension", "wrong-device-or-dtype", "broken-graph")
 _IGNORE = re.compile(r"#\s*curry:\s*ignore(?:\[([^\]]*)\])?")
 
 Groups = dict[str, dict[str, tuple[int, int]]]

@@ -84,16 +84,13 @@ def statement_text(at: Location | None) -> str:
 
 def loop_around(at: Location) -> range | None:
     """The lines of the outermost loop around a line, within its function."""
-    for node in _within_function(at):
-        if isinstance(node, ast.For | ast.While):
-            return range(node.lineno, (node.end_lineno or node.lineno) + 1)
-    return None
+    return next((range(loop.lineno, (loop.end_lineno or 0) + 1) for loop in loops_around(at)), None)
 
 
-def _within_function(at: Location) -> list[ast.stmt]:
+def loops_around(at: Location) -> list[ast.stmt]:
     nodes = enclosing(at)
     starts = [i for i, node in enumerate(nodes) if isinstance(node, ast.FunctionDef)]
-    return nodes[starts[-1] :] if starts else nodes
+    return [node for node in nodes[max(starts, default=0) :] if isinstance(node, ast.For | ast.While)]
 
 
 def words(places: Iterable[Location]) -> set[str]:

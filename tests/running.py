@@ -43,6 +43,7 @@ def curry(folder, command, *args, source=None, **options):
         arguments, cwd=folder, capture_output=True, text=True, errors="replace", timeout=240, **options
     )
     found = json.loads(report.read_text()) if report.exists() else {}
+    assert not [check for check in found.get("checks", ()) if "the rule itself failed" in (check.get("reason") or "")]
     return Ran(
         done.returncode, done.stdout + done.stderr, found, script.read_text(encoding="utf-8") if script.exists() else ""
     )

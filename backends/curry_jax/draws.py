@@ -51,7 +51,7 @@ class DrawWatch:
                 place = user_stack(), name, self.loss
                 self._occurrences[place] += 1
                 if (identity := (*place, self._occurrences[place])) not in self._draws:
-                    self._draws[identity] = Draw(place[0], name, self.loss)
+                    self._draws[identity] = Draw(place[0], name, self.loss, result.shape)
                     self.facts.draws.append(self._draws[identity])
                 private.emit(partial(self._receive, self._draws[identity]), [plain(key)])
         return result

@@ -70,6 +70,8 @@ class History:
             parameter.has_gradient = parameter.trainable
             parameter.nonzero_gradient = any(step.nonzero[index] for step in steps)
             parameter.identical_units = steps[-1].identical[index]
+            if len(parameter.shape) > 1 and len(np.unique(steps[0].weights[index])) > 8:
+                parameter.first_digest = digest(steps[0].weights[index].tobytes())
             for before, after in pairwise(steps):
                 gradient, update = before.applied.get(index, (before.gradients[index], None))
                 parameter.motions.append(Motion(gradient, after.weights[index] - before.weights[index], update))

@@ -177,6 +177,13 @@ def _classify(group: Group) -> None:
         and math.prod(last.inputs[0].shape) == math.prod(last.outputs[0].shape)
     ):
         group.kind = Kind.RESHAPE
+    elif name == "dot_general" and names.count(name) == 1:
+        product = nodes[names.index(name)]
+        group.attrs["contracts"] = {
+            group.inputs.index(slot): axes[0] - len(slot.shape)
+            for slot, axes in zip(product.inputs, product.eqn.params["dimension_numbers"][0])
+            if slot in group.inputs and len(axes) == 1
+        }
     elif "reduce_sum" in names and group.kind is not Kind.MATMUL:
         group.kind, group.name = Kind.REDUCE, "sum"
     if not group.inputs and group.kind is not Kind.RANDOM:

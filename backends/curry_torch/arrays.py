@@ -16,6 +16,8 @@ WORDS = {
     "causal": "give the attention a causal mask: is_causal=True, or an upper-triangular attn_mask",
     "freeze": "call requires_grad_(False) on them",
     "hold": "build the optimizer from model.parameters(), after the last change to the model",
+    "same_key": "always starts from the same random state",
+    "new_key": "seed the generator once, before the loop",
     "average": "wrap the model in DistributedDataParallel and call the wrapper, or all_reduce with ReduceOp.AVG",
 }
 

@@ -110,7 +110,8 @@ class LoaderWatch:
         dataset = loader.dataset
         while isinstance(dataset, data.Subset):
             dataset = dataset.dataset
-        stored = tensors_in(getattr(dataset, "__dict__", {}))[:16]
+        held = getattr(dataset, "__dict__", {}).values()
+        stored = tensors_in([item for item in held if torch.is_tensor(item) or type(item) is tuple])[:16]
         code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
         own = code and is_user_file(code.co_filename)
         at = Location(code.co_filename, max(line or 0 for *_, line in code.co_lines())) if code and own else facts.at
@@ -140,6 +141,7 @@ class LoaderWatch:
     def collect(self) -> None:
         facts = self.observation.facts
         for key, (_, loader) in self.loaders.items():
+            loader.held_out = _is_named_held_out(loader.at)
             files = sorted(self.observation.folder.glob(f"worker-{os.getpid()}-{key}-[01]"))
             if len(files) == 2 and all(contents := [file.read_bytes() for file in files]):
                 first, second = map(pickle.loads, contents)
@@ -151,7 +153,7 @@ class LoaderWatch:
         others = [
             (source, loader)
             for source, loader in self.loaders.values()
-            if not any(source is other for other in training) and (loader in scored or _is_named_held_out(loader.at))
+            if not any(source is other for other in training) and (loader in scored or loader.held_out)
         ]
         if training and not isinstance(training[0].dataset, data.IterableDataset):
             with facts.measuring():
@@ -168,7 +170,7 @@ class LoaderWatch:
             else:
                 train = read = read or read_split(training, SECONDS_A_SPLIT)
                 held = read_split(source, SECONDS_A_SPLIT)
-            held.at, held.is_held_out = loader.at, _is_named_held_out(loader.at)
+            held.at, held.is_held_out = loader.at, loader.held_out
             if train.digests and held.digests:
                 self.observation.facts.splits.append((train, held))
 

@@ -9,7 +9,7 @@ import torch
 from torch.optim import optimizer as optimizers
 
 from curry_core.patching import Patches, when_imported
-from curry_core.preflight.facts import Event, Optimizer, Parameter
+from curry_core.preflight.facts import Event, Optimizer, Parameter, State
 from curry_core.script.observation import Observation
 from curry_core.source import Location, user_line
 from curry_core.trace import LAYOUT, Kind, Op, origin
@@ -72,6 +72,18 @@ class LoopWatch:
             for tensor in held_by(optimizer):
                 if facts not in (parameter := self.tracer.parameter_of(tensor)).optimizers:
                     parameter.optimizers.append(facts)
+
+    def collect(self) -> None:
+        self.refresh_holders()
+        states: dict[tuple, State] = {}
+        for optimizer, facts in self.optimizers.values():
+            self.facts.optimizers.append(facts)
+            self.facts.maximises |= any(group.get("maximize") for group in optimizer.param_groups)
+            if any(optimizer.state.values()):
+                key = (facts.at, *map(id, held_by(optimizer)))
+                state = states.setdefault(key, State("optimizer object", facts.at))
+                state.given += [str(step).encode() for step in range(min(facts.steps, 3))]
+        self.facts.states += states.values()
 
     def _add(self, kind: Any, parameters: Iterable[Parameter], at: Location | None = None, **details: Any) -> None:
         holders = frozenset(o for parameter in parameters for o in parameter.optimizers or self._by_hand)

@@ -70,6 +70,12 @@ class ModuleStack:
                 self._names.setdefault(id(child), name or type(child).__name__)
         return id(module) in self.roots
 
+    def models(self) -> list[nn.Module]:
+        """The roots, and the user's own modules that they reach only through a closure or a global."""
+        held = {id(m) for root in self.roots.values() for m in with_unlisted(root)}
+        apart = [m for m, _ in self.strays.values() if id(m) not in held and _author(m) == "user"]
+        return [*self.roots.values(), *(m for m in apart if any(p.requires_grad for p in m.parameters()))]
+
     def push(self, module: nn.Module) -> None:
         parent = self._stack[-1][0] if self._stack else None
         self._stack.append((module, self.top))
@@ -102,6 +108,12 @@ def unlisted(module: nn.Module) -> list[tuple[str, Any]]:
             ):
                 found.append((name if key is None else f"{name}.{key}", item))
     return found
+
+
+def with_unlisted(model: nn.Module) -> list[nn.Module]:
+    listed = list(model.modules())
+    others = (item for owner in listed for _, item in unlisted(owner) if isinstance(item, nn.Module))
+    return listed + [module for item in others for module in item.modules()]
 
 
 def top_modules(roots: Iterable[nn.Module], known: Iterable[nn.Module]) -> list[nn.Module]:

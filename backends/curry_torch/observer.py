@@ -10,9 +10,11 @@ from curry_core.finding import Skip
 from curry_core.handoff.crash import Crash
 from curry_core.nested import map_leaves
 from curry_core.patching import Patches
+from curry_core.preflight.facts import Draw
 from curry_core.preflight.passes import Pass
 from curry_core.script.observation import Observation
-from curry_core.source import Location, user_line
+from curry_core.source import Location, user_line, user_stack
+from curry_core.syntax import search
 from curry_core.trace import LAYOUT, Kind, origin
 from curry_torch import modules
 from curry_torch.arrays import WORDS, rank
@@ -43,6 +45,7 @@ class Observer:
         self._examples: dict[int, Call] = {}  # a training call of each top-level module
         self._losses: list[weakref.ref] = []
         self._read_a_file = False
+        self._seedings: dict[tuple, Draw] = {}
         self._kept_ops = self._evaluations = 0
 
     def install(self) -> None:
@@ -50,6 +53,7 @@ class Observer:
         patches.after(torch.nn.Module, "__init__", modules.note_creation)
         patches.after(torch.nn.Module, "train", self._note_mode)
         patches.after(torch, "load", self._note_loading)
+        patches.after(torch, "manual_seed", self._note_seed)
         patches.after(torch.nn.Module, "load_state_dict", self._note_state_dict)
         patches.around(torch.cuda.CUDAGraph, "capture_begin", self._stop_at_capture)
         for watcher in (self.loop, self.loaders, self.schedules):
@@ -66,6 +70,11 @@ class Observer:
     def _note_mode(self, module: torch.nn.Module, mode: bool = True) -> None:
         if (not mode and id(module) in self.tracer.modules.roots) or not self.tracer.modules.roots:
             self._mode_set_at = None if mode else user_line()
+
+    def _note_seed(self, seed: int) -> None:
+        stack = user_stack()
+        draw = self._seedings.setdefault(stack, Draw(stack, "the generator", 0))
+        draw.keys.append((self.facts.steps, str(seed).encode()))
 
     def _note_loading(self, *_: Any, **__: Any) -> None:
         self._read_a_file = True
@@ -138,11 +147,12 @@ class Observer:
             return None
         self.tracer.muted = True
         self._name_parameters()
-        crash.earlier = [op for run in self.facts.passes[-8:] for op in run.ops] + crash.earlier
+        if crash.op.name != "backward":
+            crash.earlier = [op for run in self.facts.passes[-8:] for op in run.ops] + crash.earlier
         return crash if crash.is_behind(error) else None
 
     def _name_parameters(self) -> list[torch.nn.Module]:
-        tops = modules.top_modules(self.tracer.modules.roots.values(), modules.live_modules())
+        tops = modules.top_modules(self.tracer.modules.models(), modules.live_modules())
         modules.describe_parameters(tops, self.tracer.modules, self.tracer.parameter_of)
         return tops
 
@@ -154,11 +164,13 @@ class Observer:
     def _collect_training(self) -> None:
         facts, calls = self.facts, self.tracer.take_calls()
         self._add_evaluations([call for call in calls[1:] if not call.learns or facts.finished], calls)
-        self.loop.refresh_holders()
+        self.loop.collect()
         tops = self._name_parameters()
         self.weights.collect(tops)
         facts.parameters += [parameter for _, parameter in self.tracer.parameters.values()]
-        facts.optimizers += [optimizer for _, optimizer in self.loop.optimizers.values()]
+        draws = any(op.drops or op.kind is Kind.RANDOM for run in facts.passes[:8] if run.loss for op in run.needed)
+        if draws and not next(search(r"fork_rng|set_rng_state"), None):
+            facts.draws += self._seedings.values()
         facts.loaded |= any(map(looks_loaded, tops))
         facts.kept_losses = sum(
             (loss := reference()) is not None and loss.grad_fn is not None for reference in self._losses

@@ -107,13 +107,26 @@ def attributes(function: Function, args: tuple, kwargs: dict) -> dict[str, Any]:
         channels = _length(args, 1, 0) if "transpose" in function.name else _length(args, 1, 1) * groups
         return {"takes": (1 - args[1].ndim, channels)} if len(args) > 1 else {}
     if kind is Kind.MATMUL:
-        return {"takes": (-1, _length(args, 1, -1))} if function.name == "linear" else {}
+        if function.name == "linear":
+            return {"takes": (-1, _length(args, 1, -1))}
+        return {"contracts": _contracted_axes(function.name, args)}
     if kind is Kind.RECURRENT:
         return {}
     found = {"mean": kwargs.get("reduction", "mean") in ("mean", "batchmean")}
     if kind is Kind.KL:
         return found | {"log_target": kwargs.get("log_target", function.name != "kl_div")}
     return found | ({"axis": 1 if rank > 1 else 0} if kind in (Kind.CROSS_ENTROPY, Kind.NLL) else {})
+
+
+def _contracted_axes(name: str, args: tuple) -> dict[int, int]:
+    """For each operand of a product, the one axis that is summed over, from the end."""
+    if name in ("matmul", "mm", "bmm") and len(args) == 2 and args[1].ndim > 1:
+        return {0: -1, 1: -2}
+    if name != "einsum" or not isinstance(args[0], str) or "->" not in args[0]:
+        return {}
+    terms, _, kept = args[0].replace(" ", "").partition("->")
+    summed = [[i - len(term) for i, letter in enumerate(term) if letter not in kept] for term in terms.split(",")]
+    return {index: axes[0] for index, axes in enumerate(summed) if len(axes) == 1}
 
 
 def _length(args: tuple, index: int, axis: int) -> int:

@@ -147,7 +147,7 @@ def is_nonzero(tensor: torch.Tensor) -> bool:
 
 def _evaluate(setup: Setup, model: nn.Module, tracer: Tracer) -> None:
     facts = tracer.facts
-    tracer.taping = False
+    tracer.taping = tracer.holds = False
     tracer.take_calls()  # what a failed training pass left
     other, size = setup.resized()
     trials = [(setup.batch, setup.batch_size)] * (not facts.shape_trials) + [(other, size)]

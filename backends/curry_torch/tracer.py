@@ -6,11 +6,13 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
+from curry_core.handoff.backward import GRAPH_ERRORS
 from curry_core.handoff.crash import Crash, OutOfRange
 from curry_core.patching import Patches
 from curry_core.preflight.facts import Facts, Parameter
@@ -27,6 +29,7 @@ MAX_OPS = 60_000  # between two backward passes
 MAX_IDLE_OPS = 20_000  # without touching a weight: beyond that it is data preparation, and isn't followed
 KEPT_CALLS = 24
 _HOLDS_PREDICTION = LOSSES | {Kind.LOG_SOFTMAX, Kind.LOGSUMEXP}
+_SEQUENCES = (list, tuple)
 _DIFFERENTIATES = frozenset({"backward", "autograd_grad"})
 
 
@@ -47,14 +50,10 @@ class Call:
 
 def tensors_in(nest: Any) -> list[torch.Tensor]:
     found = []
-    for item in nest.values() if isinstance(nest, dict) else nest:
+    for item in islice(nest.values(), 4096) if isinstance(nest, dict) else nest:
         if isinstance(item, torch.Tensor):
             found.append(item)
-        elif (
-            isinstance(item, list | tuple | dict)
-            and item
-            and (isinstance(item, dict) or not isinstance(item[-1], float))
-        ):
+        elif isinstance(item, dict) or (isinstance(item, _SEQUENCES) and item and not isinstance(item[-1], float)):
             found += tensors_in(item)
     return found
 
@@ -235,17 +234,22 @@ class Tracer(TorchFunctionMode):
                 function.name != "backward" and not any(id(t) in self.parameters for t in inputs[:1] if t.ndim)
             ):
                 return func(*args, **kwargs)
+            calls = self.calls
             try:
                 result = self.on_backward(lambda: func(*args, **kwargs), outputs[0])
             except RuntimeError as error:
+                recent = [op for call in calls for op in call.ops]
                 # Some losses accept a wrong shape, and leave it to their backward pass to notice.
                 losses = [
                     op
                     for op in upstream([self.value_of(outputs[0])], lambda op: op.kind not in LAYERS)
                     if op.kind in LOSSES
                 ]
-                if losses and re.search("size|shape|dtype|device", str(error)):
-                    self.failure = Crash(error, losses[-1], [op for call in self.calls for op in call.ops])
+                if GRAPH_ERRORS.search(str(error)):
+                    op = Op(Kind.OTHER, "backward", (self.value_of(outputs[0]),), user_line())
+                    self.failure = Crash(error, op, recent)
+                elif losses and re.search("size|shape|dtype|device", str(error)):
+                    self.failure = Crash(error, losses[-1], recent)
                 raise
             for weight, gradient in zip(inputs, result or ()):
                 if gradient is not None and id(weight) in self.parameters:

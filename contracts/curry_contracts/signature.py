@@ -1,6 +1,7 @@
 """A function's annotations, resolved into contracts."""
 
 import inspect
+import linecache
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -16,12 +17,23 @@ class AnnotationError(TypeError):
     """An annotation can't be resolved, so it can't be checked."""
 
 
+def _hints_of(function: Callable, scope: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(function, localns=scope, include_extras=True)
+    except NameError as error:
+        # A library's alias may name itself, as `optax.Params` does. Such a name isn't in the user's file.
+        source = "".join(linecache.getlines(inspect.unwrap(function).__code__.co_filename))
+        if not (source and error.name) or error.name in source or error.name in scope:
+            raise
+        return _hints_of(function, scope | {error.name: Any})
+
+
 class Signature:
     def __init__(self, function: Callable, same_device: bool, scope: dict[str, Any] | None = None) -> None:
         self.name, self.same_device = function.__qualname__, same_device
         self.parameters = inspect.signature(function).parameters
         try:
-            hints = typing.get_type_hints(function, localns=scope, include_extras=True)
+            hints = _hints_of(function, scope or {})
         except Exception as error:
             raise AnnotationError(f"the annotations of {self.name} can't be resolved: {error}") from error
         self.result = contract_of(hints.get("return"))

@@ -8,6 +8,7 @@ import numpy as np
 
 from curry_core.config import CRASH_CODES
 from curry_core.finding import Finding, Severity
+from curry_core.handoff.backward import broken_graph
 from curry_core.handoff.crash import Crash
 from curry_core.handoff.refused import refused_value
 from curry_core.source import Location
@@ -38,7 +39,7 @@ def explain(crash: Crash) -> Finding:
     if crash.known_cause:
         message, fix, at = crash.known_cause
         return Finding(message, fix, at or op.at, None, tuple(evidence), CRASH_CODES[1], Severity.ERROR, "H2")
-    if refused := refused_value(crash):
+    if refused := refused_value(crash) or broken_graph(crash):
         return replace(refused, evidence=tuple(evidence), severity=Severity.ERROR)
     suspect = _wrong_device(crash) or _wrong_dtype(crash) or _left_earlier_batch(crash) or _wrong_dimension(crash)
     if suspect is None:
@@ -201,7 +202,9 @@ def _wrong_dimension(crash: Crash) -> Suspect | None:
     def carries(value: Value, result: Value, op: Op) -> bool:
         sets_width = op.kind in LAYERS and axis == op.attrs.get("takes", (-1,))[0] % len(wrong.shape)
         same_place = len(value.shape) == len(wrong.shape) and value.shape[axis] == wrong.shape[axis]
-        return same_place and not sets_width and op.kind is not Kind.TRANSPOSE
+        widths = [v.shape[axis] for v in op.inputs if len(v.shape) == len(wrong.shape)]
+        joined_elsewhere = op.kind is Kind.JOIN and sum(widths) == size
+        return same_place and not (sets_width or joined_elsewhere) and op.kind is not Kind.TRANSPOSE
 
     path = _follow(wrong, carries) if size is not None else [wrong]
     if size is None:

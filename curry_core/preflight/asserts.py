@@ -1,7 +1,9 @@
 """The eight asserts and `run_preflight`: one probe of the model, judged by the same rules as `curry check`."""
 
+import gc
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -90,7 +92,7 @@ def preflight(
             )
             facts.lose(Skip(reason), *MODEL_AREAS)
         elif wanted:
-            with facts.measuring(*MODEL_AREAS):
+            with facts.measuring(*MODEL_AREAS), _without_collections():
                 if contracts and "shapes" in wanted:
                     setup.enforcing = lambda: contracts(model, facts)
                 prober.probe(setup, facts)
@@ -114,6 +116,17 @@ def preflight(
     under = {rule.code: rule.under for rule in rules} | {OVERFIT_CODE: OVERFIT}
     ends = [_end_of(name, [check for check in report.checks if under[check.name] == name]) for name in chosen]
     return report, ends
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A trace is many small objects that all stay alive, and each collection would walk the framework's own too."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _read_data(facts: Facts, train: Any, validation: Any, consume: bool) -> None:

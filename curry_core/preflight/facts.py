@@ -31,6 +31,8 @@ NEUTRAL_WORDS = {
     "causal": "give the attention a causal mask",
     "freeze": "mark them as frozen",
     "hold": "build the optimizer from all of the model's parameters, after the model is complete",
+    "same_key": "always gets the same key",
+    "new_key": "split the key for each step, or fold the step number into it",
     "average": "average the gradients over the replicas before each update",
 }
 
@@ -70,6 +72,7 @@ class Parameter:
     moved: bool = False
     frozen_at: Location | None = None  # where the user tried to freeze it
     moves_while_frozen: str | None = None  # how
+    first_digest: bytes | None = None  # of its first weights, where they come from explicit keys
     identical_units: bool = False  # in its weights and in its gradient, still at the last step
     state_digest: bytes | None = None  # of its last weights and non-zero gradient together
     passed_through: bool = False  # the optimizer hands its raw gradient back as its update
@@ -97,7 +100,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Event:
-    kind: Literal["backward", "zero", "clip", "step", "epoch"]
+    kind: Literal["backward", "zero", "clip", "step"]
     at: Location | None
     optimizers: frozenset[Optimizer] = frozenset()  # whose parameters it touched
     stale: bool = False  # step: the last step's gradients were still in them
@@ -117,6 +120,7 @@ class Loader:
     sampler_epochs: list[int] = field(default_factory=list)  # of a sampler that shuffles by its epoch number
     workers: int = 0
     batch_size: int | None = None
+    held_out: bool = False  # by its name
     repeated_randomness: str | None = None  # what its workers draw from in step with each other
 
 
@@ -125,13 +129,18 @@ class Schedule:
     at: Location | None
     rates: list[float]  # the learning rate at each step, continued past the check where that is possible
     cyclic: bool = False
+    made_at: Location | None = None  # where a scheduler object was made; a function of the step has none
+    calls: int = 0  # of that object, once training began
+    in_steps: bool = False  # its lengths are evidently given in steps
+    in_epochs: bool = False  # they seem to be given in epochs, and it is stepped after every batch
+    wants_rise: bool | None = None  # of a scheduler that waits for a plateau
 
 
 @dataclass
 class State:
     """Something that each step should hand to the next: optimizer state or running statistics."""
 
-    kind: Literal["optimizer", "statistics"]
+    kind: Literal["optimizer", "optimizer object", "statistics"]
     at: Location | None
     given: list[bytes] = field(default_factory=list)  # a digest of what each step was given
     changes: bool = True  # a step computes a new value from it
@@ -144,6 +153,7 @@ class Draw:
     stack: tuple[Location, ...]
     name: str
     in_loss: int  # which loss it belongs to; 0 outside any
+    shape: tuple[int, ...] = ()
     keys: list[tuple[int, bytes]] = field(default_factory=list)  # with the step of each
 
 
@@ -187,6 +197,8 @@ class Facts:
     steps: int = 0
     finished: bool = False  # the script ran to its own end
     loaded: bool = False  # the weights came from a checkpoint
+    rounds: int | None = None  # that the outermost loop is set to make
+    maximises: bool = False  # an optimizer is set to
     passes: list[Pass] = field(default_factory=list)
     eval_probes: list[Pass] = field(default_factory=list)
     parameters: list[Parameter] = field(default_factory=list)

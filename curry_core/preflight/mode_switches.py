@@ -4,7 +4,7 @@ import ast
 
 from curry_core.preflight.passes import SCORING_WORDS, Pass
 from curry_core.source import Location
-from curry_core.syntax import Scope, callee, enclosing, scope_at, scopes, statement_text, words, words_in
+from curry_core.syntax import Scope, callee, enclosing, scope_at, scopes, words, words_in
 
 ON_PURPOSE = frozenset({"mc", "monte", "uncertainty"})
 _UNTRACKED = ("no_grad", "inference_mode")
@@ -12,8 +12,8 @@ _UNTRACKED = ("no_grad", "inference_mode")
 
 def scored_without_switch(training: Pass) -> Location | None:
     """A line that scores the trained model, with no switch to evaluation mode on any way there."""
-    if not training.stack or "backward" not in statement_text(training.loss_at):
-        return None  # a library runs the loop, and sets the modes
+    if not (training.stack and training.in_users_loop):
+        return None
     trained_at = training.stack[0]
     home = scope_at(trained_at)
     makers = {callee(call) for call in home.calls if call.lineno == trained_at.line}

@@ -11,12 +11,13 @@ import numpy as np
 
 from curry_core.preflight.samples import MAX_ELEMENTS, rows_that_fit, summarise
 from curry_core.source import Location
-from curry_core.syntax import words
+from curry_core.syntax import statement_text, words, words_in
 from curry_core.trace import LAYERS, LAYOUT, LOSSES, NORMS, Kind, Op, Value, lineage, origin, upstream
 
 if TYPE_CHECKING:
     from curry_core.preflight.influence import Influence
 
+IMAGES = 4
 HELD_OUT_WORDS = frozenset({"val", "valid", "validation", "validate", "test", "dev", "held", "heldout", "holdout"})
 INDEX_WORDS = frozenset({"idx", "index", "indices", "mask"})
 TRAINING_WORDS = frozenset({"train", "training", "tr", "trn"})
@@ -63,11 +64,22 @@ class Pass:
     mode_set_at: Location | None = None
     fresh_input: bool = False  # the input was fetched anew for this pass
     influence: Influence | None = None
+    images: np.ndarray | None = None  # the first few, where the input is a batch of colour images
     lookups: list[tuple[Op, int, int]] = field(default_factory=list)  # unchecked: largest index, rows there are
 
     @property
     def at(self) -> Location | None:
         return self.stack[0] if self.stack else self.loss_at
+
+    @property
+    def in_users_loop(self) -> bool:
+        """False where a library runs the loop, and with it sets the modes and steps the schedulers."""
+        return "backward" in statement_text(self.loss_at)
+
+    @property
+    def reads_its_targets(self) -> bool:
+        """Whether it predicts the next token, and was shown to depend on it."""
+        return bool(self.influence and self.influence.sees_future and self.influence.alignments[0].shift == 1)
 
     @cached_property
     def needed(self) -> list[Op]:
@@ -142,8 +154,21 @@ class Pass:
         )
         return scored or bool(words(self.stack) & SCORING_WORDS)
 
+    @cached_property
+    def discount_factors(self) -> list[tuple[Op, Value]]:
+        """Data that multiplies a model's value on a line that discounts it."""
+        products = [op for op in self.needed if op.name == "mul" and any(value.weighted for value in op.inputs)]
+        return [
+            (op, value)
+            for op in products
+            for value in op.inputs
+            if value.is_data and value.shape and value.size == value.shape[0] == op.outputs[0].size
+            if op.at and words_in(op.at.text) & {"gamma", "discount"}
+        ]
+
     def data_values(self) -> list[Value]:
         values = [value for _, value in self.entries] + [head.target for head in self.heads if head.target]
+        values += [value for _, value in self.discount_factors]
         return list(dict.fromkeys(value for value in values if not value.weighted))
 
     def take_samples(self, read: Callable[[Value], Any], to_numpy: Callable[[Any], np.ndarray], scores: bool) -> None:
@@ -153,9 +178,16 @@ class Pass:
                 rows = rows_that_fit(value.shape)
                 whole = not value.shape or value.shape[0] <= rows
                 value.sample = summarise(to_numpy(array if whole else array[:rows]), whole)
+        if scores and self.input and _is_colour_batch(self.input) and (array := read(self.input)) is not None:
+            self.images = to_numpy(array[:IMAGES]).astype(np.float32)
         for head in self.heads if scores else ():
             if head.prediction.size and (array := read(head.prediction)) is not None:
                 _take_scores(head, array, to_numpy)
+
+
+def _is_colour_batch(value: Value) -> bool:
+    sizes = value.shape[1:]
+    return len(sizes) == 3 and any(sizes[axis] in (3, 4) for axis in (0, 2)) and sorted(sizes)[1] >= 8
 
 
 def _second(op: Op) -> Value | None:

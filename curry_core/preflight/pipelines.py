@@ -26,6 +26,7 @@ class Split:
     digests: list[bytes] = field(default_factory=list)
     complete: bool = False
     features: np.ndarray | None = None  # each sample's first field, where all of them fit
+    head: np.ndarray | None = None  # the same of the first few samples
     at: Location | None = None
     is_held_out: bool = True  # False where the script may be scoring its training set on purpose
 
@@ -93,25 +94,28 @@ def _named_globals(value: Any) -> Iterator[tuple[str, Any]]:
 def read_split(pipeline: Any, seconds: float, consume: bool = False) -> Split:
     """Hash whole samples, until the pipeline, the time or `MAX_SAMPLES` runs out."""
     split = Split()
-    features: list[np.ndarray] | None = []
+    features: list[np.ndarray] = []
+    fits = True
     deadline = time.monotonic() + seconds
     with keep_random_state(pipeline):
         for sample in _samples(pipeline, consume):
             if len(split.digests) >= MAX_SAMPLES or (time.monotonic() > deadline and split.digests):
-                return split
+                break
             fields = [_field(leaf) for _, leaf in leaves(_lists_as_arrays(sample))]
             # The first field alone names a sample, unless it is a bare number: labels and ids may differ between
             # copies.
             rich = fields and isinstance(fields[0], np.ndarray) and fields[0].dtype == np.float32 and fields[0].size > 3
             split.digests.append(digest(b"".join(map(_as_bytes, fields[:1] if rich else fields))))
             first = fields[0] if fields else None
-            if features is not None and isinstance(first, np.ndarray) and len(features) * first.size < 4 * MAX_ELEMENTS:
+            if fits and isinstance(first, np.ndarray) and len(features) * first.size < 4 * MAX_ELEMENTS:
                 features.append(first)
             else:
-                features = None
-    split.complete = True
-    if features and len({row.shape for row in features}) == 1:
-        split.features = np.stack(features)
+                fits = False
+        else:
+            split.complete = True
+    if len({row.shape for row in features}) == 1:
+        split.head = np.stack(features[:64])
+        split.features = np.stack(features) if fits and split.complete else None
     return split
 
 

@@ -89,7 +89,9 @@ class Observation:
         if self._started is None:
             self._started, self._pid = time.monotonic(), os.getpid()
             (self.folder / f"training-{self._pid}").touch()
-            self._variables = variables.on_stack()
+            with self.facts.measuring():
+                self._variables = variables.on_stack()
+                self.facts.rounds = variables.planned_rounds()
             # The trace is many small objects, and each full collection would walk the frameworks' own again.
             gc.freeze()
             gc.set_threshold(20_000)

@@ -1,5 +1,6 @@
 """The arrays in the script's own variables: the data before it was split and batched."""
 
+import ast
 import re
 import sys
 from collections.abc import Iterator
@@ -14,8 +15,8 @@ from curry_core.preflight.fitting import normalised_exactly
 from curry_core.preflight.passes import INDEX_WORDS
 from curry_core.preflight.pipelines import as_numpy
 from curry_core.preflight.samples import row_digests
-from curry_core.source import user_frames
-from curry_core.syntax import search, words_in
+from curry_core.source import location_of, user_frames
+from curry_core.syntax import callee, loops_around, search, words_in
 
 MAX_ELEMENTS = 5_000_000
 Variables = list[tuple[str, Any]]
@@ -27,6 +28,18 @@ def on_stack() -> Variables:
         id(value): (name, value) for scope in [*scopes, vars(sys.modules["__main__"])] for name, value in scope.items()
     }
     return [(name, value) for name, value in found.values() if _is_table(name, value)][:64]
+
+
+def planned_rounds() -> int | None:
+    """How often the outermost loop will run, where it is over a range of plain names and numbers."""
+    for frame in reversed(list(user_frames())):
+        for loop in loops_around(location_of(frame))[:1]:
+            calls = [node for node in ast.walk(getattr(loop, "iter", ast.Pass())) if isinstance(node, ast.Call)]
+            if not calls or callee(calls[-1]) not in ("range", "trange"):
+                return None
+            code = compile(ast.Expression(ast.Tuple(calls[-1].args, ast.Load(), lineno=1, col_offset=0)), "", "eval")
+            return len(range(*eval(code, frame.f_globals, frame.f_locals)))
+    return None
 
 
 def _is_table(name: str, value: Any) -> bool:

@@ -17,6 +17,8 @@ _CRASHES = (
     "A tensor operation failed on a wrong device or dtype (H2).\n\nThe "
     "finding points at the line that introduced it. In JAX "
     "this covers donated buffers and\nleaked tracers; in a survey, an overflow of float16.",
+    "The backward pass failed on its graph.\n\nThe finding points at the line that reuses a tensor from before an "
+    "earlier backward pass,\nas a recurrent state that isn't detached does, or that overwrites one in place.",
 )
 _NON_FINITE = (
     "The loss or the gradients are {}.\n\nThe finding names the first "

@@ -72,6 +72,36 @@ w = np.stack([rng.normal(size=(6, 2)).astype("f")] * 2)
 for _ in range(60):
     w = step(w, rng.normal(size=(2, 16, 6)).astype("f"))
 """
+ATTENTION = """
+import jax, jax.numpy as jnp, numpy as np, optax
+from flax import nnx
+
+rng, tx, keys = np.random.default_rng(0), optax.adam(1e-2), jax.random.split(jax.random.key(0), 3)
+params = [jax.random.normal(keys[i], (12, 12)) / 4 for i in range(3)]
+state, val_loss = tx.init(params), nnx.metrics.Average()
+
+def loss_fn(params, x, y):
+    q, k, v = ((x @ w).reshape(16, 10, 3, 4).transpose(0, 2, 1, 3) for w in params)
+    weights = jax.nn.softmax(jnp.einsum("bhqd,bhkd->bhqk", q, k), -1)
+    logits = jnp.einsum("bhqk,bhkd->bhqd", weights, v).mean((1, 2))
+    return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+
+@jax.jit
+def step(params, state, x, y):
+    updates, state = tx.update(jax.grad(loss_fn)(params, x, y), state)
+    return optax.apply_updates(params, updates), state
+
+def batch():
+    return rng.normal(size=(16, 10, 12)).astype("f"), rng.integers(4, size=16)
+
+validate = jax.jit(loss_fn)
+for epoch in range(9):
+    for _ in range(30):
+        params, state = step(params, state, *batch())
+    val_loss.update(values=validate(params, *batch()))
+    print(val_loss.compute())
+    val_loss.reset()
+"""
 APPLY, ADAM = "apply_updates(params, updates)", "optax.adam(1e-2)"
 DECAY_LAST = "optax.chain(optax.adam(1e-2), optax.add_decayed_weights(0.1))"
 FAULTS = [
@@ -110,6 +140,12 @@ FAULTS = [
         "(logits, nn.one_hot(y, 4))",
     ),
     ("wrong-dimension", "mean(0)", LINEN, ".mean(1)", ".mean(0)"),
+    ("random-key-reused", "params = [", ATTENTION, "keys[i]", "keys[0]"),
+    ("reshape-swaps-axes", "q, k, v", ATTENTION, "(16, 10, 3, 4).transpose(0, 2, 1, 3)", "(16, 3, 10, 4)"),
+    ("softmax-wrong-axis", "weights =", ATTENTION, "k), -1)", "k), -2)"),
+    ("index-out-of-range", "integer_labels", ATTENTION, "size=16)", "size=16) - 1"),
+    ("loss-sign", "integer_labels", ATTENTION, "return optax.soft", "return -optax.soft"),
+    ("metric-never-reset", "compute", ATTENTION, "    val_loss.reset()\n", ""),
     ("filter-matches-nothing", "bdoy", NNX, 'Contains("body")', 'Contains("bdoy")'),
     ("replicas-drift", "jax.grad", DEVICES, '    grads = jax.lax.pmean(grads, "d")\n', ""),
     ("gradients-summed", "psum", DEVICES, "pmean", "psum"),
@@ -121,7 +157,7 @@ def test_a_fault_gives_one_finding_on_its_line(fault, tmp_path):
     assert_one_finding(tmp_path, *fault)
 
 
-@pytest.mark.parametrize("script", [LINEN, NNX, DEVICES], ids=["linen", "nnx", "devices"])
+@pytest.mark.parametrize("script", [LINEN, NNX, DEVICES, ATTENTION], ids=["linen", "nnx", "devices", "attention"])
 def test_the_healthy_twin_passes_the_same_rules(script, tmp_path):
     ran = curry(tmp_path, "check", source=script)
     assert (ran.status, ran.codes) == (0, []), ran.output

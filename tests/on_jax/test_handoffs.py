@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from flax import linen, nnx
 from jaxtyping import Array, Float
@@ -60,3 +61,13 @@ def test_one_step_can_be_watched_twice():
 def test_check_shapes_finds_a_wrong_width():
     (finding,) = curry.check_shapes(lambda: nnx.Linear(8, 2, rngs=nnx.Rngs(0)), "batch 9")
     assert "needs 8" in finding.message
+
+
+def test_an_alias_that_names_itself_does_not_hide_the_other_annotations():
+    @curry.checked
+    def step(state: optax.OptState, x: Float[jax.Array, "3"]):
+        return state
+
+    assert step(1, jnp.ones(3)) == 1
+    with pytest.raises(curry.HandoffError):
+        step(1, jnp.ones(4))

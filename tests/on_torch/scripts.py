@@ -114,6 +114,106 @@ for step in range(100):
     optimizer.step()
 """
 
+IMAGES = """
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+rng = np.random.default_rng(0)
+torch.manual_seed(0)
+
+def dataset(count, centred):
+    images = np.sin(rng.normal(size=(count, 1, 1, 3)) + np.arange(12)[:, None, None] / 9 + np.arange(12)[:, None] / 7)
+    x = torch.tensor(images.transpose(0, 3, 1, 2)).float()
+    return TensorDataset(x if centred else (x + 1) / 2, (x[:, 0] * 1.4 + 1.5).long())
+
+train_loader = DataLoader(dataset(320, True), 16, shuffle=True)
+test_loader = DataLoader(dataset(32, True), 16)
+model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 3, 1))
+optimizer = torch.optim.Adam(model.parameters())
+scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max")
+for epoch in range(9):
+    for x, y in train_loader:
+        optimizer.zero_grad()
+        logits = model(x)
+        overlap = (logits.softmax(1) * F.one_hot(y, 3).movedim(3, 1)).mean()
+        (F.cross_entropy(logits, y) - overlap).backward()
+        optimizer.step()
+    with torch.no_grad():
+        val_accuracy = sum((model(x).argmax(1) == y).float().mean() for x, y in test_loader)
+    scheduler.step(val_accuracy)
+"""
+
+FORECASTER = """
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+embed, qkv, head = layers = nn.ModuleList([nn.Linear(1, 12), nn.Linear(12, 36), nn.Linear(12, 1)])
+optimizer = torch.optim.Adam(layers.parameters())
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+for step in range(3000):
+    series = torch.randn(16, 11).cumsum(1)
+    target = series[:, 10:]
+    q, k, v = (part.view(16, 10, 3, 4).transpose(1, 2) for part in qkv(embed(series[:, :10, None])).chunk(3, -1))
+    mixed = (q @ k.mT / 2).softmax(-1) @ v
+    loss = F.mse_loss(head(mixed.transpose(1, 2).reshape(16, 10, 12).mean(1)), target)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    scheduler.step()
+"""
+
+DENOISER = """
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+encode, decode = layers = nn.ModuleList([nn.Linear(6, 8), nn.Linear(4, 6)])
+optimizer = torch.optim.Adam(layers.parameters())
+for step in range(100):
+    torch.manual_seed(step)
+    clean, level = torch.randn(16, 6).sign(), torch.rand(16, 1)
+    noise = torch.randn_like(clean)
+    mean, spread = encode(level * clean + (1 - level) * noise).chunk(2, 1)
+    code = mean + spread.exp() * torch.randn_like(mean)
+    optimizer.zero_grad()
+    nn.functional.mse_loss(decode(code), noise).backward()
+    optimizer.step()
+"""
+
+Q_LEARNING = """
+import torch
+
+torch.manual_seed(0)
+q, gamma = torch.nn.Linear(4, 2), 0.9
+optimizer = torch.optim.Adam(q.parameters())
+for step in range(100):
+    state, after, reward, done = torch.randn(32, 4), torch.randn(32, 4), torch.rand(32), (torch.rand(32) < 0.05).float()
+    target = reward + gamma * q(after).max(1).values.detach() * (1 - done)
+    optimizer.zero_grad()
+    torch.nn.functional.mse_loss(q(state)[:, 0], target).backward()
+    optimizer.step()
+"""
+
+RECURRENT = """
+import torch
+
+torch.manual_seed(0)
+cell, state = torch.nn.GRUCell(4, 8), torch.zeros(16, 8)
+optimizer = torch.optim.Adam(cell.parameters())
+for step in range(100):
+    state = state.detach()
+    state = cell(torch.randn(16, 4), state)
+    guess = state.sigmoid()
+    optimizer.zero_grad()
+    guess.mean().backward()
+    optimizer.step()
+"""
+
 GRAPH = """
 import torch
 

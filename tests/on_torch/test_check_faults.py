@@ -1,6 +1,21 @@
 import pytest
 
-from on_torch.scripts import BY_HAND, CLASSIFIER, GRAPH, LANGUAGE_MODEL, LONG_EPOCH, SAMPLED, SLOW_EPOCH, WORKERS
+from curry_core.config import CRASH_CODES
+from on_torch.scripts import (
+    BY_HAND,
+    CLASSIFIER,
+    DENOISER,
+    FORECASTER,
+    GRAPH,
+    IMAGES,
+    LANGUAGE_MODEL,
+    LONG_EPOCH,
+    Q_LEARNING,
+    RECURRENT,
+    SAMPLED,
+    SLOW_EPOCH,
+    WORKERS,
+)
 from running import assert_one_finding, curry
 
 ZERO, STEP, BACKWARD = "        optimizer.zero_grad()\n", "        optimizer.step()\n", "        loss.backward()\n"
@@ -80,6 +95,57 @@ FAULTS = [
     ("same-batch", "get_batch", SAMPLED, LOOP + "    " + FETCH, FETCH + LOOP),
     ("labels-shuffled-apart", "x[order]", SAMPLED, "y = y[order]\n", ""),
     ("labels-shuffled-apart", "shuffle(y)", SAMPLED, "y = y[order]", "rng.shuffle(y)"),
+    ("images-scrambled", "reshape", IMAGES, "transpose(0, 3, 1, 2)", "reshape(-1, 3, 12, 12)"),
+    ("softmax-wrong-axis", "overlap =", IMAGES, "softmax(1)", "softmax(-1)"),
+    ("plateau-wrong-way", "Plateau", IMAGES, ', "max"', ""),
+    ("validation-scaled-differently", "test_loader =", IMAGES, "32, True", "32, False"),
+    ("train-validation-overlap", "in test_loader:", IMAGES, "in train_loader:", "in test_loader:"),
+    (
+        "reshape-swaps-axes",
+        "q, k, v",
+        FORECASTER,
+        "(16, 10, 3, 4).transpose(1, 2)",
+        "(16, 3, 10, 4)",
+        "part.view",
+        "part.reshape",
+    ),
+    ("reshape-swaps-axes", "mixed.reshape", FORECASTER, "mixed.transpose(1, 2)", "mixed"),
+    ("softmax-wrong-axis", "softmax", FORECASTER, "softmax(-1)", "softmax(-2)"),
+    ("target-in-inputs", "target =", FORECASTER, "[:, 10:]", "[:, 9:10]"),
+    ("loss-sign", "loss =", FORECASTER, "loss = F", "loss = -F"),
+    ("schedule-collapses", "scheduler.step", FORECASTER, "0.999", "0.95"),
+    ("schedule-stalls", "ExponentialLR", FORECASTER, "    scheduler.step()\n", ""),
+    ("schedule-stalls", "schedule.step", CLASSIFIER, "StepLR(optimizer, 10, 0.1)", "OneCycleLR(optimizer, 0.1, 3030)"),
+    (
+        "state-discarded",
+        "Adam",
+        DENOISER,
+        "    optimizer.zero",
+        "    optimizer = torch.optim.Adam(layers.parameters())\n    optimizer.zero",
+    ),
+    ("random-key-reused", "seed(1)", DENOISER, "seed(step)", "seed(1)"),
+    ("wrong-noise", "code =", DENOISER, "randn_like(mean)", "rand_like(mean)"),
+    ("wrong-noise", "noise =", DENOISER, "randn_like(clean)", "rand_like(clean)"),
+    ("wrong-noise", "mse_loss", DENOISER, "(code), noise)", "(code), torch.randn_like(clean))"),
+    ("bootstrap-mask-inverted", "target =", Q_LEARNING, "(1 - done)", "done"),
+    ("no-gradient", "backward", BY_HAND, "loss.backward()", "(0 * loss).backward()"),
+    (
+        "loss-broadcast",
+        "== yv",
+        CLASSIFIER,
+        "F.cross_entropy(model(xv), yv)",
+        "guess = model(xv).argmax(1, True)\n            guess == yv",
+    ),
+    ("broken-graph", "= cell(", RECURRENT, "    state = state.detach()\n", ""),
+    ("broken-graph", "+= 1", RECURRENT, "sigmoid()\n", "sigmoid()\n    guess += 1\n"),
+    ("gradient-cut", "guess =", RECURRENT, "state.sigmoid()", "state.detach().sigmoid()"),
+    (
+        "wrong-dimension",
+        "torch.cat",
+        CLASSIFIER,
+        "h = self.drop(self.blocks[0](h).relu())",
+        "a = h[:, :8]\n        h = torch.cat([a, a])",
+    ),
     ("unscaled-inputs", "model(xb)", CLASSIFIER, SPLIT, "x = x * 90\n" + SPLIT),
     ("non-finite-inputs", "model(xb)", CLASSIFIER, SPLIT, "x[:, 3] = np.nan\n" + SPLIT),
     ("single-class-batches", "train_loader =", CLASSIFIER, "(2400,))", "(2400,)).sort().values", ", shuffle=True", ""),
@@ -112,13 +178,14 @@ def test_a_fault_gives_one_finding_on_its_line(fault, tmp_path):
     assert_one_finding(tmp_path, *fault)
 
 
-@pytest.mark.parametrize(
-    "script", [CLASSIFIER, LANGUAGE_MODEL, BY_HAND, WORKERS, GRAPH, LONG_EPOCH, SAMPLED], ids=range(7)
-)
+TWINS = [script for script in dict.fromkeys(fault[2] for fault in FAULTS) if script is not SLOW_EPOCH]
+
+
+@pytest.mark.parametrize("script", TWINS, ids=range(len(TWINS)))
 def test_the_healthy_twin_passes_the_same_rules(script, tmp_path):
     ran = curry(tmp_path, "check", source=script)
     assert (ran.status, ran.codes) == (0, []), ran.output
-    rules = {code for code, _, own, *_ in FAULTS if own is script and not code.startswith("wrong-d")}
+    rules = {code for code, _, own, *_ in FAULTS if own is script and code not in CRASH_CODES}
     assert {code: ran.status_of(code) for code in rules} == dict.fromkeys(rules, "passed")
     assert "PUBLISHED" not in ran.output
 

@@ -7,7 +7,7 @@ from curry_core.syntax import search
 from curry_core.trace import parameters_of
 
 
-@rule("identical-units", scope="loop")
+@rule("identical-units", scope="loop", explains=("no-gradient",))
 def identical_units(facts: Facts) -> Iterator[Finding]:
     """The units of a layer, or two branches, start identical and get identical gradients.
 

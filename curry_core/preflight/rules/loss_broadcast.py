@@ -15,7 +15,7 @@ def loss_broadcast(facts: Facts) -> Iterator[Finding]:
     """A column and a row of the same length broadcast into a matrix on the way to the loss.
 
     Every prediction is compared with every target, so the model learns their mean. An axis added on the
-    same line, to build all pairs on purpose, is correct.
+    same line, to build all pairs on purpose, is correct. In an accuracy or a validation loss it is a warning.
 
     Bad: `(prediction - target) ** 2` with shapes (B, 1) and (B,)
 
@@ -43,6 +43,18 @@ def loss_broadcast(facts: Facts) -> Iterator[Finding]:
                     severity=None if against_data and op.name not in ("add", "mul", "div") else Severity.WARNING,
                 )
                 break
+    for run in facts.passes:
+        for op in run.ops if run.loss else run.tail:
+            scores = op.name == "eq" or (not run.loss and op.kind is Kind.REGRESSION)
+            if scores and len(op.inputs) == 2 and any(v.is_data for v in op.inputs) and _explodes(*op.inputs):
+                made = max(op.inputs, key=lambda value: len(value.shape)).producer
+                if not (made and made.at == op.at) and not op.attrs.get("in_library"):
+                    yield Finding(
+                        f"shapes {op.inputs[0].shape} and {op.inputs[1].shape} broadcast, so this score is wrong",
+                        "give both the same shape: squeeze the column's last axis, or add one to the row",
+                        op.at,
+                        severity=Severity.WARNING,
+                    )
 
 
 def _explodes(a: Value, b: Value) -> bool:

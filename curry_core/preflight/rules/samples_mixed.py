@@ -8,7 +8,7 @@ from curry_core.preflight.rule import grouped, rule
 from curry_core.trace import LAYOUT, Kind, Op, Value, origin
 
 
-@rule("samples-mixed", explains=("sees-future",))
+@rule("samples-mixed", explains=("sees-future", "reshape-swaps-axes", "softmax-wrong-axis"))
 def samples_mixed(facts: Facts) -> Iterator[Finding]:
     """One sample's output depends on another sample's input.
 

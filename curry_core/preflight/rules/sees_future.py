@@ -22,7 +22,7 @@ def sees_future(facts: Facts) -> Iterator[Finding]:
     probed = [run for run in facts.training() if run.influence and run.influence.sees_future is not None]
     for run in require(probed, "no model was seen whose targets are its own input tokens"):
         influence = run.influence
-        if not (influence and influence.sees_future and influence.alignments[0].shift == 1):
+        if not (influence and run.reads_its_targets):
             continue
         alignment, position = influence.alignments[0], influence.position or 0
         tokens = next(value for value in alignment.op.inputs if value.is_data)

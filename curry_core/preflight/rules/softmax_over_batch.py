@@ -8,7 +8,9 @@ from curry_core.trace import LAYOUT, Kind, Op, origin
 
 
 @rule(
-    "softmax-over-batch", under="assert_input_shape_contract", explains=("samples-mixed", "initial-loss", "sees-future")
+    "softmax-over-batch",
+    under="assert_input_shape_contract",
+    explains=("samples-mixed", "initial-loss", "sees-future", "softmax-wrong-axis"),
 )
 def softmax_over_batch(facts: Facts) -> Iterator[Finding]:
     """A softmax normalises over the batch axis, or over another axis than the loss's classes.

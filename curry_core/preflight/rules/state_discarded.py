@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from curry_core.finding import Finding
+from curry_core.finding import Finding, Severity
 from curry_core.preflight.facts import Facts, require
 from curry_core.preflight.rule import rule
 
@@ -10,6 +10,7 @@ def state_discarded(facts: Facts) -> Iterator[Finding]:
     """Optimizer state or running statistics are computed, but never reach the next step.
 
     Moments and schedules stay at step 0; evaluation normalises with the initial mean and variance.
+    An optimizer that is built inside the loop over batches is a warning.
 
     Bad: `updates, _ = tx.update(grads, opt_state)`
 
@@ -18,7 +19,11 @@ def state_discarded(facts: Facts) -> Iterator[Finding]:
     facts.need("state")
     facts.need_steps(3)
     for state in require(facts.states, "no state is handed from step to step"):
-        if state.changes and len(state.given) >= 3 and len(set(state.given)) == 1:
+        afresh = state.changes and len(state.given) >= 3 and len(set(state.given)) == 1
+        if afresh and state.kind == "optimizer object":
+            message = "the optimizer is built anew for each step, so its momentum and averages are lost"
+            yield Finding(message, "build it once, before the loop", state.at, severity=Severity.WARNING)
+        elif afresh:
             what = "the optimizer's state" if state.kind == "optimizer" else "the batch statistics"
             yield Finding(
                 f"each step starts {what} afresh: the new values are thrown away",

@@ -10,7 +10,8 @@ from curry_core.preflight.passes import HELD_OUT_WORDS, TRAINING_WORDS
 from curry_core.preflight.pipelines import Split
 from curry_core.preflight.rule import grouped, rule
 from curry_core.preflight.samples import row_digests
-from curry_core.syntax import search, words, words_in
+from curry_core.source import Location
+from curry_core.syntax import loops_around, search, statement_text, words, words_in
 
 TOLERATED = 0.02
 
@@ -28,6 +29,14 @@ def train_validation_overlap(facts: Facts) -> Iterator[Finding]:
     Good: `train, val = data[:-100], data[-100:]`
     """
     facts.need("data")
+    feeding = {run.input.loader: run for run in facts.passes if run.loss and run.input}
+    named_for_training = [loader for loader in facts.loaders if _is_named_training(loader.at)]
+    for loader, run in feeding.items() if len(feeding) == 1 and named_for_training else ():
+        if loader and loader.held_out and not any(other.epochs for other in named_for_training):
+            loops = [Location(at.file, loop.lineno) for at in run.stack for loop in loops_around(at)[::-1]]
+            message, fix = "the model trains on the held-out data", "train on the training loader"
+            yield Finding(message, fix, next(iter(loops), loader.at), severity=Severity.WARNING)
+            return
     pairs = facts.splits or _from_variables(facts) or _from_masks(facts) or _from_passes(facts)
     verdicts = [(train, held, *_overlap(train, held)) for train, held in pairs]
     some_clean = any(shared <= chance for *_, shared, chance in verdicts)
@@ -44,6 +53,10 @@ def train_validation_overlap(facts: Facts) -> Iterator[Finding]:
             )
         elif not facts.observed:
             yield Finding(f"no leaked sample found; {looked}", "nothing", severity=Severity.NOTE)
+
+
+def _is_named_training(at: Location | None) -> bool:
+    return bool(words_in(statement_text(at).partition("=")[0]) & {*TRAINING_WORDS, "trainloader"})
 
 
 def _amount(split: Split) -> str:
