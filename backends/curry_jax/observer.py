@@ -4,7 +4,6 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,14 +14,12 @@ from curry_core.finding import Skip
 from curry_core.handoff.crash import Crash
 from curry_core.patching import Patches, when_imported
 from curry_core.preflight.facts import Optimizer, Schedule, State, brief
-from curry_core.preflight.passes import Pass
 from curry_core.preflight.samples import digest
 from curry_core.script.observation import MAX_BACKWARDS, Observation
 from curry_core.source import Location, user_line, user_stack
 from curry_core.syntax import search
-from curry_core.trace import Kind
 from curry_jax import private
-from curry_jax.arrays import WORDS, device_index, is_array, is_float, plain, to_numpy
+from curry_jax.arrays import WORDS, device_index, is_array, is_float, plain
 from curry_jax.draws import DrawWatch
 from curry_jax.evaluations import EvaluationWatch
 from curry_jax.history import History, Snapshot, Updater, snapshot, spread
@@ -33,6 +30,7 @@ from curry_jax.optimizers import hook_updates, unmatched_clauses
 from curry_jax.program import Program
 from curry_jax.replay import Replayer
 from curry_jax.shapes import Surveyed
+from curry_jax.sites import Site, describe_training
 from curry_jax.tracer import Tracer
 
 MAX_PASSES = 32
@@ -42,22 +40,6 @@ SECONDS_TO_END_A_SCAN = 2.0
 
 class Enough(Exception):
     """Raised in a callback, to break out of a scan that would run the whole training."""
-
-
-@dataclass(eq=False)
-class Site:
-    """One traced loss."""
-
-    history: History
-    tracer: Tracer
-    replayer: Replayer
-    parameters: dict
-    closed_over: dict
-    defined_at: Location | None
-    gradient_ids: list[int] = field(default_factory=list)
-    statistics: State | None = None
-    passes: int = 0
-    received: int = 0
 
 
 class Observer:
@@ -282,7 +264,7 @@ class Observer:
             if not seen.device:
                 self.observation.saw_backward()
                 if inputs is not None and "trace" not in self.facts.unavailable:
-                    self._aside(self._add_pass, site, seen, inputs, areas=("trace",))
+                    self._aside(site.add_pass, self.facts, seen, inputs, self._fresh, areas=("trace",))
                 if changed and not site.history.updaters and not self._expects_optax(site):
                     self.observation.saw_step()
         for (updater, device), count in sent.items():
@@ -308,78 +290,13 @@ class Observer:
         """Outside `jit`, the first gradient arrives before its optimizer has shown itself."""
         return len(site.history.snapshots[0]) == 1 and next(search(r"\boptax\b"), None) is not None
 
-    def _add_pass(self, site: Site, seen: Snapshot, inputs: dict) -> None:
-        trace = site.tracer.trace(site.parameters, site.closed_over, site.defined_at)
-        loss = trace.values[site.tracer.program.outputs[0]]
-        run = Pass(trace.ops, loss, site.history.at, seen.loss, user_stack(), self.facts.steps, fresh_input=self._fresh)
-        first = not site.passes
-        probes = first and not any(other.loss_at == run.loss_at for other in self.facts.passes)
-        site.replayer.fill_in(run, trace, inputs, self.facts, first=probes, influence=probes)
-        site.passes += 1
-        site.history.mean_loss = bool(loss.producer and loss.producer.name == "mean")
-        self.facts.passes.append(run)
-        norms = [op for op in run.needed if op.kind is Kind.BATCH_NORM and op.attrs["active"]]
-        if norms:
-            given = [
-                value
-                for other in run.ops
-                if other.kind is Kind.BATCH_NORM
-                for value in other.inputs
-                if len(value.shape) == 1
-            ]
-            running = [
-                inputs[slot] for value in given if not value.learns and (slot := trace.slots.get(value)) in inputs
-            ]
-            if running:
-                site.statistics = site.statistics or State("statistics", site.history.at)
-                site.statistics.given.append(digest(b"".join(to_numpy(array).tobytes() for array in running)))
-
     def _find_crash(self, error: BaseException | None) -> Crash | None:
         return next(iter(self._surveyed.crashes(error)), None)
 
     def _collect(self) -> None:
         self._busy = True
-        facts = self.facts
-        histories = [history for history in self._histories.values() if 0 in history.snapshots]
-        # Beside an optimizer, a gradient that none receives is a saliency map or an attack, not training.
-        trained = [history for history in histories if history.updaters] or histories
-        facts.passes = [
-            run
-            for run in facts.passes
-            if not any(run.loss_at == h.at for h in histories) or any(run.loss_at == h.at for h in trained)
-        ]
-        for number, history in enumerate(trained):
-            history.describe(self._suspects_decay)
-            for parameter in history.parameters:
-                parameter.model = str(number)
-                parameter.in_collection = any(part.isdigit() for part in parameter.name.split("."))
-            facts.parameters += history.parameters
-            facts.optimizers += [updater.facts for updater in history.updaters.values()]
-            facts.states += [updater.state for updater in history.updaters.values()]
-            facts.replicas = facts.replicas or history.replicas()
-        # Several losses may share one set of parameters, each training a part of it.
-        learning = {(p.name, p.shape) for p in facts.parameters if p.nonzero_gradient}
-        for history in trained:
-            for parameter in history.parameters:
-                parameter.nonzero_gradient |= (
-                    sum(len(h.parameters) == len(history.parameters) for h in trained) > 1
-                    and (parameter.name, parameter.shape) in learning
-                )
-        for replica in facts.replicas:
-            replica.summed_at = next(search(r"psum\(.*grad"), None)
-        facts.states += [
-            site.statistics for site in self._sites.values() if site.history in trained and site.statistics
-        ]
-        facts.loaded |= (
-            bool(trained)
-            and next(
-                search(r"\.restore\(|restore_checkpoint|from_pretrained|deserialise_leaves|from_bytes|pickle\.load"),
-                None,
-            )
-            is not None
-        )
-        for schedule, at in self._schedules[:1] if trained else ():
-            with facts.measuring():
-                facts.schedules.append(
-                    Schedule(at, [abs(float(schedule(step))) for step in range(min(facts.steps, MAX_RATES))])
-                )
+        describe_training(self.facts, list(self._sites.values()), self._suspects_decay)
+        for schedule, at in self._schedules[:1] if self._sites else ():
+            with self.facts.measuring():
+                rates = [abs(float(schedule(step))) for step in range(min(self.facts.steps, MAX_RATES))]
+                self.facts.schedules.append(Schedule(at, rates))

@@ -1,13 +1,16 @@
 """Tensors as the core sees them."""
 
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import lru_cache
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 
 from curry_core.handoff.triple import Triple
 
+_SEQUENCES = (list, tuple)
 WORDS = {
     "to_eval": "call model.eval()",
     "to_train": "call model.train()",
@@ -22,13 +25,23 @@ WORDS = {
 }
 
 
-@cache
-def _name(dtype_or_device: object) -> str:
-    return str(dtype_or_device).removeprefix("torch.")
+@lru_cache(4096, typed=True)
+def _triple(shape: tuple, dtype: torch.dtype, device: torch.device) -> Triple:
+    return Triple(tuple(shape), str(dtype).removeprefix("torch."), str(device))
 
 
 def triple(tensor: torch.Tensor) -> Triple:
-    return Triple(() if tensor.is_nested else tuple(tensor.shape), _name(tensor.dtype), _name(tensor.device))
+    return _triple(() if tensor.is_nested else tensor.shape, tensor.dtype, tensor.device)
+
+
+def tensors_in(nest: Any) -> list[torch.Tensor]:
+    found = []
+    for item in islice(nest.values(), 4096) if isinstance(nest, dict) else nest:
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, dict) or (isinstance(item, _SEQUENCES) and item and not isinstance(item[-1], float)):
+            found += tensors_in(item)
+    return found
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from curry_core.health.run import Run
 from curry_core.nested import leaves, map_leaves
 from curry_core.patching import Patches
 from curry_torch import graph
-from curry_torch.tracer import tensors_in
+from curry_torch.arrays import tensors_in
 from curry_torch.untouched import untouched
 
 _LOSSES: dict[str, Callable] = {

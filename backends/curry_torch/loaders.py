@@ -25,9 +25,9 @@ from curry_core.script.shortening import Epoch
 from curry_core.source import Location, is_user_file, user_line
 from curry_core.syntax import enclosing
 from curry_core.trace import Kind, Op
-from curry_torch.arrays import to_numpy, triple
+from curry_torch.arrays import tensors_in, to_numpy, triple
 from curry_torch.datasets import base_and_indices
-from curry_torch.tracer import Tracer, tensors_in
+from curry_torch.tracer import Tracer
 
 SECONDS_A_SPLIT = 0.3
 

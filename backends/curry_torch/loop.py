@@ -14,7 +14,8 @@ from curry_core.script.observation import Observation
 from curry_core.source import Location, user_line
 from curry_core.trace import LAYOUT, Kind, Op, origin
 from curry_torch.probes import held_by, is_nonzero
-from curry_torch.tracer import Tracer, weight_behind
+from curry_torch.tracer import Tracer
+from curry_torch.values import weight_behind
 from curry_torch.weights import fingerprint
 
 _ALIAS = frozenset({Kind.CUT, Kind.RESHAPE})

@@ -9,7 +9,6 @@ import torch
 from curry_core.finding import Skip
 from curry_core.handoff.crash import Crash
 from curry_core.nested import map_leaves
-from curry_core.patching import Patches
 from curry_core.preflight.facts import Draw
 from curry_core.preflight.passes import Pass
 from curry_core.script.observation import Observation
@@ -18,13 +17,14 @@ from curry_core.syntax import search
 from curry_core.trace import LAYOUT, Kind, origin
 from curry_torch import modules
 from curry_torch.arrays import WORDS, rank
+from curry_torch.calls import Call
 from curry_torch.loaders import LoaderWatch
 from curry_torch.loop import LoopWatch
 from curry_torch.passes import add_influence, evaluation_pass, training_pass
 from curry_torch.probes import looks_loaded
 from curry_torch.replicas import ReplicaWatch
 from curry_torch.schedules import ScheduleWatch
-from curry_torch.tracer import Call, Tracer
+from curry_torch.tracer import Tracer
 from curry_torch.weights import WeightWatch
 
 MAX_KEPT_OPS = 150_000
@@ -40,7 +40,6 @@ class Observer:
         self.loop, self.loaders = LoopWatch(observation, tracer), LoaderWatch(observation, tracer)
         self.weights, self.replicas = WeightWatch(tracer), ReplicaWatch(observation, tracer)
         self.schedules = ScheduleWatch(self.facts)
-        self._patches = Patches()
         self._mode_set_at: Location | None = None
         self._examples: dict[int, Call] = {}  # a training call of each top-level module
         self._losses: list[weakref.ref] = []
@@ -49,7 +48,7 @@ class Observer:
         self._kept_ops = self._evaluations = 0
 
     def install(self) -> None:
-        patches = self._patches
+        patches = self.observation.patches
         patches.after(torch.nn.Module, "__init__", modules.note_creation)
         patches.after(torch.nn.Module, "train", self._note_mode)
         patches.after(torch, "load", self._note_loading)

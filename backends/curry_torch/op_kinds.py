@@ -67,8 +67,9 @@ WITH_ATTRIBUTES = frozenset(
 class Function(NamedTuple):
     name: str
     kind: Kind
-    in_place: bool
-    matters_without_result: bool
+    in_place: bool = False
+    matters_without_result: bool = False
+    writes: bool = False  # in place, or by setting an attribute
 
 
 @cache
@@ -84,7 +85,7 @@ def describe(function: Any) -> Function:
         name = "autograd_grad"
     name = _ALIASES.get(name, name)
     matters = in_place or name in ESCAPES or name in ("set_grad", "set_data", "set_requires_grad", "set_grad_enabled")
-    return Function(name, KINDS.get(name, Kind.OTHER), in_place, matters)
+    return Function(name, KINDS.get(name, Kind.OTHER), in_place, matters, in_place or name.startswith("set_"))
 
 
 def argument(args: tuple, kwargs: dict, index: int, name: str, default: Any = None) -> Any:

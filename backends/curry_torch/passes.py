@@ -11,8 +11,9 @@ from curry_core.preflight.passes import Pass
 from curry_core.source import Location
 from curry_core.trace import LAYERS, Op
 from curry_torch.arrays import to_numpy
+from curry_torch.calls import Call
 from curry_torch.replay import probe_of
-from curry_torch.tracer import Call, Tracer
+from curry_torch.tracer import Tracer
 
 
 def _reader(calls: list[Call]) -> Callable:

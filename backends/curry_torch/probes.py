@@ -14,10 +14,10 @@ from curry_core.nested import map_leaves
 from curry_core.preflight.facts import Facts, Optimizer, ShapeTrial, brief
 from curry_core.preflight.setup import Setup
 from curry_core.source import Location, is_user_file, user_line
-from curry_torch.arrays import WORDS, local
+from curry_torch.arrays import WORDS, local, tensors_in
 from curry_torch.modules import describe_parameters, unwrapped, wrong_modes
 from curry_torch.passes import add_influence, evaluation_pass, training_pass
-from curry_torch.tracer import Tracer, tensors_in
+from curry_torch.tracer import Tracer
 from curry_torch.untouched import untouched
 
 

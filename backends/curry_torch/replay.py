@@ -10,8 +10,9 @@ import torch
 from curry_core.nested import map_leaves
 from curry_core.preflight.influence import Probe
 from curry_core.trace import Kind, Value, upstream
-from curry_torch.arrays import keep_random_state
-from curry_torch.tracer import Call, Tracer, tensors_in
+from curry_torch.arrays import keep_random_state, tensors_in
+from curry_torch.calls import Call
+from curry_torch.tracer import Tracer
 
 
 def probe_of(tracer: Tracer, calls: list[Call]) -> Probe:

@@ -11,8 +11,9 @@ from curry_core.script.observation import Observation
 from curry_core.source import Location, user_line
 from curry_core.syntax import search
 from curry_torch.arrays import rank, to_numpy
+from curry_torch.calls import Call
 from curry_torch.modules import live_modules
-from curry_torch.tracer import Call, Tracer
+from curry_torch.tracer import Tracer
 
 
 class ReplicaWatch:

@@ -14,9 +14,9 @@ from curry_core.handoff.triple import Triple
 from curry_core.patching import Patches
 from curry_core.preflight.facts import Facts
 from curry_core.trace import Op, upstream
-from curry_torch.arrays import keep_random_state, triple
+from curry_torch.arrays import keep_random_state, tensors_in, triple
 from curry_torch.modules import describe_parameters, note_creation
-from curry_torch.tracer import Tracer, tensors_in
+from curry_torch.tracer import Tracer
 
 
 class Surveyed:

@@ -2,69 +2,43 @@
 
 import re
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from curry_core.handoff.backward import GRAPH_ERRORS
 from curry_core.handoff.crash import Crash, OutOfRange
 from curry_core.patching import Patches
-from curry_core.preflight.facts import Facts, Parameter
+from curry_core.preflight.facts import Facts
 from curry_core.source import Location, user_line, user_stack
-from curry_core.trace import LAYERS, LOSSES, Kind, Op, Value, origin, upstream
+from curry_core.trace import LAYERS, LOSSES, Kind, Op, upstream
 from curry_torch import op_kinds
-from curry_torch.arrays import triple
+from curry_torch.arrays import tensors_in, triple
+from curry_torch.calls import Call
 from curry_torch.escapes import Escapes
 from curry_torch.modules import ModuleStack
 from curry_torch.op_kinds import Function
 from curry_torch.ranges import WITH_RANGE, out_of_range
+from curry_torch.values import Values, is_leaf
 
 MAX_OPS = 60_000  # between two backward passes
 MAX_IDLE_OPS = 20_000  # without touching a weight: beyond that it is data preparation, and isn't followed
 KEPT_CALLS = 24
-_HOLDS_PREDICTION = LOSSES | {Kind.LOG_SOFTMAX, Kind.LOGSUMEXP}
-_SEQUENCES = (list, tuple)
+_WITH_DROPOUT = frozenset({Kind.ATTENTION, Kind.RECURRENT})
+_LABELLING = frozenset({Kind.ONE_HOT, Kind.RESHAPE})
 _DIFFERENTIATES = frozenset({"backward", "autograd_grad"})
 
 
-@dataclass(eq=False)
-class Call:
-    """One call of a top-level module, with the operations that follow it up to the next."""
-
-    module: torch.nn.Module | None = None
-    arguments: tuple[tuple, dict] = ((), {})
-    stack: tuple[Location, ...] = ()
-    training: bool | None = None
-    ops: list[Op] = field(default_factory=list)
-    inner: int | None = None  # how many of the operations ran inside the module
-    learns: bool = False
-    held: dict[Value, torch.Tensor] = field(default_factory=dict)
-    tape: dict[Op, tuple] = field(default_factory=dict)
-
-
-def tensors_in(nest: Any) -> list[torch.Tensor]:
-    found = []
-    for item in islice(nest.values(), 4096) if isinstance(nest, dict) else nest:
-        if isinstance(item, torch.Tensor):
-            found.append(item)
-        elif isinstance(item, dict) or (isinstance(item, _SEQUENCES) and item and not isinstance(item[-1], float)):
-            found += tensors_in(item)
-    return found
-
-
-class Tracer(TorchFunctionMode):
+class Tracer(Values, TorchFunctionMode):
     def __init__(self, facts: Facts, holds: bool = True) -> None:
         super().__init__()
         self.facts, self.holds, self.taping = facts, holds, holds
         self.calls = [Call()]
         self.modules = ModuleStack()
-        self.parameters: dict[int, tuple[torch.Tensor, Parameter]] = {}
         self.muted = False
         self.failure: Crash | None = None
         self.forwards = 0
@@ -73,7 +47,6 @@ class Tracer(TorchFunctionMode):
         self.on_result: Callable[[Op, list[torch.Tensor], list[torch.Tensor]], None] | None = None
         self.before_write: Callable[[torch.Tensor], None] | None = None
         self.before_forward: Callable[[], None] = lambda: None
-        self._values: dict[int, tuple[weakref.ref, Value]] = {}
         self._escapes = Escapes()
         self._count = self._idle = 0
         self._no_grad_at: Location | None = None
@@ -85,7 +58,7 @@ class Tracer(TorchFunctionMode):
             patches.around(torch.nn.Module, "_call_impl", self._call_module)
             patches.around(torch, "from_numpy", lambda original, array: self.__torch_function__(original, (), (array,)))
             # A weak reference would make the swap refuse.
-            patches.around(torch.utils, "swap_tensors", self._swap)
+            patches.around(torch.utils, "swap_tensors", self.swap)
             yield self
 
     @contextmanager
@@ -109,44 +82,6 @@ class Tracer(TorchFunctionMode):
         self._escapes.clear()
         return calls
 
-    def parameter_of(self, tensor: torch.Tensor) -> Parameter:
-        if id(tensor) not in self.parameters:
-            shape = () if torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
-            self.parameters[id(tensor)] = tensor, Parameter("a tensor", shape, in_model=False)
-        return self.parameters[id(tensor)][1]
-
-    def value_of(self, tensor: torch.Tensor) -> Value:
-        entry = self._values.get(id(tensor))
-        value = entry[1] if entry else None
-        learns = tensor.requires_grad
-        is_leaf_weight = learns and not (value and value.weighted and not value.parameter) and _is_leaf(tensor)
-        if is_leaf_weight or isinstance(tensor, torch.nn.Parameter):
-            facts = triple(tensor)
-            if value is None or not value.parameter or value.learns != learns or value.triple != facts:
-                parameter = self.parameter_of(tensor)
-                if value and value.producer and not isinstance(tensor, torch.nn.Parameter):
-                    parameter.created_at = value.producer.at
-                value = self.bind(tensor, Value(facts, None, parameter, True, learns))
-        elif value is None:
-            value = self.bind(tensor, Value(triple(tensor), None, None, learns, learns))
-        elif (
-            learns
-            and not value.learns
-            and not _is_leaf(tensor)
-            and not (value.producer and value.producer.kind is Kind.CUT)
-        ):
-            value.weighted = value.learns = True  # a custom autograd function attached it after it was computed
-        return value
-
-    def bind(self, tensor: torch.Tensor, value: Value) -> Value:
-        key, values = id(tensor), self._values
-        values[key] = weakref.ref(tensor, lambda _: values.pop(key, None)), value
-        return value
-
-    def _swap(self, original: Callable, first: torch.Tensor, second: torch.Tensor) -> None:
-        self._values.pop(id(first), None), self._values.pop(id(second), None)
-        original(first, second)
-
     def _call_module(self, original: Callable, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self.muted or threading.get_ident() != self._thread:
             return original(module, *args, **kwargs)
@@ -166,7 +101,7 @@ class Tracer(TorchFunctionMode):
             ):
                 self._fail(
                     error,
-                    Function(type(module).__name__, Kind.RECURRENT, False, False),
+                    Function(type(module).__name__, Kind.RECURRENT),
                     args + tuple(module.parameters())[:1],
                     {},
                 )
@@ -303,53 +238,50 @@ class Tracer(TorchFunctionMode):
         if function.name == "set_grad_enabled":
             self._no_grad_at = None if args[0] else self._no_grad_at or user_line()
             return
-        operands = tensors_in(args) + tensors_in(kwargs) if kwargs else tensors_in(args)
-        results = [args[0]] if function.name == "setitem" else tensors_in([result])
-        if not (results or function.matters_without_result) or any(map(torch.nn.parameter.is_lazy, operands[:1])):
+        operands = tensors_in((*args, *kwargs.values()))
+        results = [args[0]] if function.name == "setitem" else tensors_in((result,))
+        if not (results or function.matters_without_result) or (operands and is_lazy(operands[0])):
             return
         op = self._make_op(function, operands, args, kwargs)
         if function.name in op_kinds.ESCAPES:
             return self._keep(self._escapes.leave(op, result))
         self._escapes.link(op, function.name in op_kinds.REWRAPS, args, results)
-        if function.name == "grad" or any(v.producer and "gradient" in v.producer.attrs for v in op.inputs):
-            op.attrs["gradient"] = True
-        writes = function.in_place or function.name.startswith("set_")
-        weighted = any(value.weighted for value in op.inputs)
-        if writes:
-            op.attrs["in_place"] = True
-        if self.on_write and op.inputs and (writes or "gradient" in op.attrs):
+        kind, attrs, weighted = op.kind, op.attrs, False
+        for value in op.inputs:
+            weighted |= value.weighted
+            if value.producer and "gradient" in value.producer.attrs:
+                attrs["gradient"] = True
+        if function.name == "grad":
+            attrs["gradient"] = True
+        if function.writes:
+            attrs["in_place"] = True
+        if self.on_write and op.inputs and (function.writes or "gradient" in attrs):
             self.on_write(op, operands)
-        if function.name == "requires_grad" or (writes and op.inputs and op.inputs[0].parameter):
+        if function.name == "requires_grad" or (function.writes and op.inputs and op.inputs[0].parameter):
             return
         self._idle = 0 if weighted else self._idle + 1
-        if weighted and not torch.is_grad_enabled() and op.kind is not Kind.CUT:
-            op.attrs["no_grad"] = self._no_grad_at or op.at
-        if (
-            op.kind in LAYERS
-            and weighted
-            and not self.modules.depth
-            and any(value.is_data for value in op.inputs[:2])
-            and self._is_new_forward()
-        ):
+        if weighted and not torch.is_grad_enabled() and kind is not Kind.CUT:
+            attrs["no_grad"] = self._no_grad_at or op.at
+        if not self.modules.depth and kind in LAYERS and weighted and self._is_new_forward(op):
             self._begin_call(Call())
         for tensor in results[:256]:
             if not (isinstance(tensor, torch.nn.Parameter) and any(tensor is operand for operand in operands)):
-                learns = op.kind is not Kind.CUT and tensor.requires_grad and not _is_leaf(tensor)
+                learns = kind is not Kind.CUT and tensor.requires_grad and not is_leaf(tensor)
                 self.bind(tensor, op.add_output(triple(tensor), learns))
-        if (
-            op.kind in (Kind.ATTENTION, Kind.RECURRENT)
-            and (active := op_kinds.built_in_dropout(function, args, kwargs)) is not None
-        ):
-            op.attrs["dropout"] = active
+        if kind in _WITH_DROPOUT and (active := op_kinds.built_in_dropout(function, args, kwargs)) is not None:
+            attrs["dropout"] = active
         self._keep(op)
         if self.on_result:
             self.on_result(op, operands, results)
-        if self.holds and self._count < MAX_OPS and (weighted or op.kind in (Kind.ONE_HOT, Kind.RESHAPE)):
-            self._hold(op, operands, (func, args, kwargs, bool(results and args) and results[0] is args[0]))
+        if self.holds and self._count < MAX_OPS and (weighted or kind in _LABELLING):
+            mutates = bool(results and args) and results[0] is args[0]
+            self.calls[-1].hold(op, operands, (func, args, kwargs, mutates) if self.taping else None)
 
-    def _is_new_forward(self) -> bool:
+    def _is_new_forward(self, layer: Op) -> bool:
         """Without modules, a forward pass begins where data meets weights after the last one was scored or read."""
         call = self.calls[-1]
+        if not any(value.is_data for value in layer.inputs[:2]):
+            return False
         if len(self.calls) == 1:
             return True
         return call.module is None and any(
@@ -364,36 +296,3 @@ class Tracer(TorchFunctionMode):
             self._count += 1
         elif op and not self.holds:
             self.take_calls()
-
-    def _hold(self, op: Op, operands: list[torch.Tensor], invocation: tuple) -> None:
-        call = self.calls[-1]
-        for index, (value, tensor) in enumerate(zip(op.inputs, operands)):
-            wanted = (op.outputs and op.outputs[0].weighted) or not value.is_float
-            if (not value.weighted and wanted) or (index == 0 and self.taping and op.kind in _HOLDS_PREDICTION):
-                call.held[value] = tensor.detach()
-        if self.taping:
-            func, args, kwargs, mutates = invocation
-            slots = {id(tensor): value for tensor, value in zip(operands, op.inputs)}
-            autocast = [(d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
-            call.tape[op] = func, _blank(args, slots), _blank(kwargs, slots), mutates, autocast
-
-
-def _is_leaf(tensor: torch.Tensor) -> bool:
-    try:
-        return tensor.is_leaf
-    except RuntimeError:  # a view made under no_grad, whose base has been written since
-        return False
-
-
-def _blank(nest: Any, slots: dict[int, Value]) -> Any:
-    """The arguments with each tensor replaced by its value, so that the tape keeps no activation alive."""
-    if isinstance(nest, torch.Tensor):
-        return slots.get(id(nest)) or Value(triple(nest))
-    if type(nest) in (list, tuple):
-        return type(nest)([_blank(item, slots) for item in nest])
-    return {key: _blank(item, slots) for key, item in nest.items()} if type(nest) is dict else nest
-
-
-def weight_behind(value: Value) -> Parameter | None:
-    """The parameter that a value is an alias of, as `p.data` and `p[0]` are."""
-    return origin(value, frozenset({Kind.CUT, Kind.INDEX, Kind.RESHAPE})).parameter

@@ -2,6 +2,8 @@
 
 import gc
 import inspect
+import linecache
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +12,10 @@ from typing import Any
 
 from curry_core.handoff.pin import HandoffError
 from curry_core.preflight.facts import Facts
-from curry_core.source import Location, is_user_file
+from curry_core.source import Location, is_user_file, user_files, user_frames
 
 CALLS_A_FUNCTION = 64
+_NAMES_AXES = re.compile(r"""\b[A-Z]\w+\[\s*[\w.]+,\s*f?["']""")
 
 
 class Enforcer:
@@ -76,8 +79,15 @@ class Enforcer:
 
 
 def observe(observation: Any) -> None:
-    if sys.gettrace() is None:
-        sys.settrace(Enforcer(observation.facts).on_call)
+    """Tracing slows all of Python down, so it begins only once a file of the user's names an axis."""
+
+    def consider(file: str) -> None:
+        if is_user_file(file) and sys.gettrace() is None and _NAMES_AXES.search("".join(linecache.getlines(file))):
+            sys.settrace(Enforcer(observation.facts).on_call)
+
+    for file in [*user_files, *(frame.f_code.co_filename for frame in user_frames())]:
+        consider(file)
+    sys.addaudithook(lambda event, args: consider(getattr(args[0], "co_filename", "<>")) if event == "exec" else None)
 
 
 @contextmanager

@@ -39,8 +39,7 @@ def observe(observation: "Observation") -> None:
     """Under `curry check`, the latest call of each of the script's handoffs is a row."""
     from curry_core.handoff.pin import listening
 
-    observation.keep_alive.append(context := listening(partial(add_row, observation.handoffs, once=True)))
-    context.__enter__()
+    observation.patches.enter_context(listening(partial(add_row, observation.handoffs, once=True)))
 
 
 def diagnose_crash(error: BaseException | None, crash: Crash | None, declared: list[dict]) -> Finding | None:

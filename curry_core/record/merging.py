@@ -7,8 +7,6 @@ import numpy as np
 
 from curry_core.record.schema import ACTIVATION_SUMS, COLUMNS, MASKS, WEIGHT_SUMS, Attempt, Layer, NonFinite, Sample
 
-_TYPES = {"str": str, "int": int, "bool": bool}
-
 
 @dataclass
 class _Total:

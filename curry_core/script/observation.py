@@ -53,7 +53,7 @@ class Observation:
         self.collectors: list[Callable[[], None]] = []  # they complete the facts, just before the rules run
         self.crash_finders: list[Callable[[BaseException | None], Crash | None]] = []
         self.handoffs: list[dict] = []  # the script's own `handoff` calls
-        self.keep_alive: list[Any] = []
+        self.patches = Patches()  # they last as long as the process
         self._ahead = LookAhead(self.facts, self.finish)
         self._pid = os.getpid()
         self._started: float | None = None
@@ -136,9 +136,8 @@ class Observation:
             self._report(stopped=False)
             _exit(128 + signal.SIGTERM)
 
-        patches = Patches()
-        patches.around(sys, "excepthook", on_error)
-        patches.around(os, "_exit", on_exit)
+        self.patches.around(sys, "excepthook", on_error)
+        self.patches.around(os, "_exit", on_exit)
         atexit.register(self._report, stopped=False)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)
@@ -171,7 +170,8 @@ class Observation:
                 facts.tables = dict(variables.tables(self._variables))
                 facts.fits += [*fits.as_facts(self._fits), *variables.normalised_tables(self._variables)]
             if not self._error or facts.steps:
-                report = judge(facts, [rule for rule in all_rules() if rule.scope != "ranks"], self.config)
+                rules = [rule for rule in all_rules() if rule.scope != "ranks" or not facts.replicas]
+                report = judge(facts, rules, self.config)
         if facts.broken_contracts and not report.checks:  # the script crashed after breaking an annotation
             report = judge(facts, [rule for rule in all_rules() if rule.code == "output-shape"], self.config)
         crashed = []

@@ -107,7 +107,7 @@ def _outcome(parts: list[dict], status: int, interrupted: bool, config: Config) 
     # Past the check's own steps, only a crash in a tensor operation counts against the script.
     gave_way = failed and not crashes and any(part["looked_ahead"] for part in parts)
     failed &= not gave_way
-    if report.checks and trained:
+    if report.checks and any(part["replicas"] for part in trained):
         report = merge([report, _compare_ranks(trained, config)])
     if crashes:
         broken = any(finding.code == "output-shape" for finding in report.findings)
