@@ -43,7 +43,7 @@ def curry(folder, command, *args, source=None, **options):
         arguments, cwd=folder, capture_output=True, text=True, errors="replace", timeout=240, **options
     )
     found = json.loads(report.read_text()) if report.exists() else {}
-    assert not [check for check in found.get("checks", ()) if "the rule itself failed" in (check.get("reason") or "")]
+    assert "the rule itself failed" not in str(found), found
     return Ran(
         done.returncode, done.stdout + done.stderr, found, script.read_text(encoding="utf-8") if script.exists() else ""
     )
@@ -65,5 +65,5 @@ def bare(folder):
 def assert_one_finding(folder, code, line, script, *edits):
     ran = curry(folder, "check", source=edited(script, *edits))
     assert ran.codes == [code], ran.output
-    assert line in ran.blamed(code)
+    assert line in ran.blamed(code), ran.output
     assert ran.status == (ran.alarms[0]["severity"] == "error")

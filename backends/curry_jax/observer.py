@@ -27,14 +27,13 @@ from curry_jax.hooks import hook_calls, hook_gradients
 from curry_jax.layers import hook_dropout
 from curry_jax.losses import TracedLoss, trace_loss
 from curry_jax.optimizers import hook_updates, unmatched_clauses
-from curry_jax.program import Program
+from curry_jax.program import Program, quickly_compiled
 from curry_jax.replay import Replayer
 from curry_jax.shapes import Surveyed
 from curry_jax.sites import Site, describe_training
 from curry_jax.tracer import Tracer
 
 MAX_PASSES = 32
-MAX_RATES = 500
 SECONDS_TO_END_A_SCAN = 2.0
 
 
@@ -298,5 +297,5 @@ class Observer:
         describe_training(self.facts, list(self._sites.values()), self._suspects_decay)
         for schedule, at in self._schedules[:1] if self._sites else ():
             with self.facts.measuring():
-                rates = [abs(float(schedule(step))) for step in range(min(self.facts.steps, MAX_RATES))]
-                self.facts.schedules.append(Schedule(at, rates))
+                rates = quickly_compiled(jax.vmap(schedule))(np.arange(self.facts.steps))
+                self.facts.schedules.append(Schedule(at, np.abs(np.asarray(rates)).tolist()))

@@ -177,6 +177,9 @@ def _classify(group: Group) -> None:
         and math.prod(last.inputs[0].shape) == math.prod(last.outputs[0].shape)
     ):
         group.kind = Kind.RESHAPE
+    elif name == "select_n" and len(last.inputs) == 3:
+        filled = [bool(slot.node in nodes and slot.node and not slot.node.inputs[0].shape) for slot in last.inputs[1:]]
+        group.attrs |= {"shows": filled[0]} if sum(filled) == 1 else {}
     elif name == "dot_general" and names.count(name) == 1:
         product = nodes[names.index(name)]
         group.attrs["contracts"] = {

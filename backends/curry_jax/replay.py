@@ -55,6 +55,7 @@ class Replayer:
     ) -> None:
         """Add a pass's samples and lookups; and for the first, its scores and on request its influence."""
         values = run.data_values() + [head.prediction for head in run.heads if first]
+        values += [mask for _, mask in run.attention_masks] if first else []
         lookups = _lookups(run, trace) if run.loss else []
         found = self.read(
             inputs, [trace.slots[value] for value in values if value in trace.slots] + [slot for _, slot, _ in lookups]

@@ -166,8 +166,8 @@ def _walk(module: nn.Module, path: str, chain: tuple) -> Iterator[tuple[str, nn.
         yield from _walk(child, f"{path}.{name}".strip("."), (*chain, module))
 
 
-def wrong_modes(model: nn.Module) -> list[tuple[str, str, Location | None]]:
-    """Leaves the model in evaluation mode."""
+def wrong_modes(model: nn.Module, stack: ModuleStack) -> list[tuple[str, str, Location | None]]:
+    """Leaves the model in evaluation mode. Once it has run, an unlisted layer counts only if it ran too."""
     layers = {id(m): (name or type(m).__name__, m) for name, m in model.named_modules()}
     for path, owner in list(layers.values()):
         for name, item in unlisted(owner):
@@ -176,7 +176,7 @@ def wrong_modes(model: nn.Module) -> list[tuple[str, str, Location | None]]:
                 layers |= {
                     id(m): (n, m)
                     for n, m in item.named_modules(prefix=f"{path}.{name}")
-                    if isinstance(m, modal) and id(m) not in layers
+                    if isinstance(m, modal) and id(m) not in layers and (id(m) in stack.strays or not stack.roots)
                 }
     overrides = [
         type(m).train

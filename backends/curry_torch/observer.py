@@ -183,7 +183,9 @@ class Observer:
         """The run is over, so its models can be switched to evaluation mode and tried."""
         trained = [top for top in tops if any(self.tracer.parameter_of(p).has_gradient for p in top.parameters())]
         if trained:
-            self.facts.wrong_modes = [entry for top in trained for entry in modules.wrong_modes(top)]
+            self.facts.wrong_modes = [
+                entry for top in trained for entry in modules.wrong_modes(top, self.tracer.modules)
+            ]
         evaluated = any(run.training is False and not run.loss for run in self.facts.passes)
         if evaluated or (rank() is not None and self.facts.bypassed_sync is None):
             return  # a sharded model would wait for the other ranks

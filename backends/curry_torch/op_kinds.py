@@ -56,6 +56,8 @@ _ALIASES = {
 }
 _OPERATORS = ("add", "sub", "mul", "truediv", "div", "matmul", "pow")
 
+# The value of a boolean mask that lets a position be seen.
+MASK_SHOWS = {"scaled_dot_product_attention": True, "multi_head_attention_forward": False, "masked_fill": False}
 ESCAPES = frozenset({"item", "tolist", "numpy", "array", "to_float"})
 REWRAPS = frozenset({"tensor", "as_tensor", "from_numpy", "new_tensor"})
 WITH_ATTRIBUTES = frozenset(

@@ -59,7 +59,7 @@ def probe(setup: Setup, facts: Facts) -> None:
             with facts.measuring("trace", "shapes", "influence"):
                 setup.need_batch()
         with facts.measuring("modes"):
-            facts.wrong_modes = wrong_modes(model)
+            facts.wrong_modes = wrong_modes(model, tracer.modules)
         if setup.batch is not None and setup.wanted & {"dropout", "shapes"}:
             _evaluate(setup, model, tracer)
         elif "dropout" in setup.wanted:

@@ -168,7 +168,11 @@ class Tracer(Values, TorchFunctionMode):
             if not outputs or (
                 function.name != "backward" and not any(id(t) in self.parameters for t in inputs[:1] if t.ndim)
             ):
-                return func(*args, **kwargs)
+                result = func(*args, **kwargs)
+                for gradient in tensors_in([result]) if outputs else ():
+                    op = Op(Kind.CUT, "autograd.grad", (self.value_of(outputs[0]),), user_line())
+                    self.bind(gradient, op.add_output(triple(gradient), False)).weighted = False
+                return result
             calls = self.calls
             try:
                 result = self.on_backward(lambda: func(*args, **kwargs), outputs[0])
@@ -231,6 +235,8 @@ class Tracer(Values, TorchFunctionMode):
             function.name == "to" and any(isinstance(a, str | torch.device) for a in (*args, *kwargs.values()))
         ):
             attrs["moves"] = True
+        if function.name in op_kinds.MASK_SHOWS:
+            attrs["shows"] = op_kinds.MASK_SHOWS[function.name]
         name, extra = self.modules.top
         return Op(kind, function.name, inputs, user_line(), (), name, attrs | extra if extra else attrs)
 

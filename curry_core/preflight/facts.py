@@ -165,6 +165,7 @@ class Fit:
     at: Location | None
     digests: frozenset[bytes]
     split_later: bool = False
+    rows: int = 0
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,16 @@ import numpy as np
 
 from curry_core.preflight.samples import MAX_ELEMENTS, rows_that_fit, summarise
 from curry_core.source import Location
-from curry_core.syntax import statement_text, words, words_in
+from curry_core.syntax import search, statement_text, words, words_in
 from curry_core.trace import LAYERS, LAYOUT, LOSSES, NORMS, Kind, Op, Value, lineage, origin, upstream
 
 if TYPE_CHECKING:
     from curry_core.preflight.influence import Influence
 
 IMAGES = 4
-HELD_OUT_WORDS = frozenset({"val", "valid", "validation", "validate", "test", "dev", "held", "heldout", "holdout"})
+HELD_OUT_WORDS = frozenset(
+    {"val", "vali", "valid", "validation", "validate", "test", "dev", "held", "heldout", "holdout"}
+)
 INDEX_WORDS = frozenset({"idx", "index", "indices", "mask"})
 TRAINING_WORDS = frozenset({"train", "training", "tr", "trn"})
 SCORING_WORDS = HELD_OUT_WORDS | {"eval", "evaluate", "evaluation", "accuracy"}
@@ -65,6 +67,7 @@ class Pass:
     fresh_input: bool = False  # the input was fetched anew for this pass
     influence: Influence | None = None
     images: np.ndarray | None = None  # the first few, where the input is a batch of colour images
+    visible_keys: list[tuple[Op, Value, np.ndarray]] = field(default_factory=list)  # by a mask: (batch, time)
     lookups: list[tuple[Op, int, int]] = field(default_factory=list)  # unchecked: largest index, rows there are
 
     @property
@@ -75,6 +78,10 @@ class Pass:
     def in_users_loop(self) -> bool:
         """False where a library runs the loop, and with it sets the modes and steps the schedulers."""
         return "backward" in statement_text(self.loss_at)
+
+    def blame(self, at: Location | None, pattern: str) -> Location | None:
+        """A library's loop leaves only the line that started it. A line that matches the pattern says more."""
+        return next(search(pattern), at) if at == self.loss_at and not self.in_users_loop and self.training else at
 
     @property
     def reads_its_targets(self) -> bool:
@@ -166,6 +173,18 @@ class Pass:
             if op.at and words_in(op.at.text) & {"gamma", "discount"}
         ]
 
+    @cached_property
+    def attention_masks(self) -> list[tuple[Op, Value]]:
+        """The first masks that the batch's data gives to attention layers, or to the scores of a softmax."""
+        scores = {op.maker_of_input for op in self.needed if op.kind is Kind.SOFTMAX}
+        return [
+            (op, value)
+            for op in self.needed
+            if "shows" in op.attrs and (op.kind is Kind.ATTENTION or op in scores)
+            for value in op.inputs
+            if value.is_data and len(value.shape) > 1 and value.size <= MAX_ELEMENTS
+        ][:2]
+
     def data_values(self) -> list[Value]:
         values = [value for _, value in self.entries] + [head.target for head in self.heads if head.target]
         values += [value for _, value in self.discount_factors]
@@ -180,6 +199,10 @@ class Pass:
                 value.sample = summarise(to_numpy(array if whole else array[:rows]), whole)
         if scores and self.input and _is_colour_batch(self.input) and (array := read(self.input)) is not None:
             self.images = to_numpy(array[:IMAGES]).astype(np.float32)
+        for op, value in self.attention_masks if scores else ():
+            if (array := read(value)) is not None:
+                last = to_numpy(array).reshape(value.shape[0], -1, value.shape[-1])[:, -1]
+                self.visible_keys.append((op, value, last > -1e3 if value.is_float else last == op.attrs["shows"]))
         for head in self.heads if scores else ():
             if head.prediction.size and (array := read(head.prediction)) is not None:
                 _take_scores(head, array, to_numpy)
@@ -201,7 +224,8 @@ def _second(op: Op) -> Value | None:
 def _hand_written_labels(op: Op) -> Value | None:
     if op.kind is Kind.INDEX:
         labels = [value for value in op.inputs[1:] if value.is_data and "int" in value.triple.dtype]
-        return origin(labels[0], frozenset({Kind.RESHAPE})) if labels else None
+        picks_rows = len(op.outputs[0].shape) > 1 and op.outputs[0].shape[1:] == op.inputs[0].shape[1:]
+        return origin(labels[0], frozenset({Kind.RESHAPE})) if labels and not picks_rows else None
     if op.name == "mul":
         for value in op.inputs:
             made = origin(value).producer

@@ -81,7 +81,7 @@ def as_facts(seen: list[Fitted]) -> Iterator[Fit]:
         digests = frozenset(row_digests(table)) if table is not None else frozenset()
         splits = [numbers for split in fit.split_inputs if (numbers := _numbers(split)) is not None]
         split_later = table is not None and any(_holds(split, table) for split in splits)
-        yield Fit(type(fit.transformer).__name__, fit.at, digests, split_later)
+        yield Fit(type(fit.transformer).__name__, fit.at, digests, split_later, 0 if table is None else len(table))
 
 
 def _holds(table: np.ndarray, transformed: np.ndarray) -> bool:

@@ -70,7 +70,7 @@ def normalised_tables(variables: Variables) -> Iterator[Fit]:
             at = next(
                 (line for line in lines if re.search(r"mean|std|min|max|mu\b", line.text)), lines[-1] if lines else None
             )
-            yield Fit(f"the normalisation of `{name}`", at, frozenset(row_digests(table)))
+            yield Fit(f"the normalisation of `{name}`", at, frozenset(row_digests(table)), rows=len(table))
 
 
 def without_curry(traceback: TracebackType | None) -> TracebackType | None:

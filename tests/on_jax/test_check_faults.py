@@ -102,6 +102,26 @@ for epoch in range(9):
     print(val_loss.compute())
     val_loss.reset()
 """
+PADDED = """
+import jax, numpy as np
+from flax import linen as nn
+
+class Net(nn.Module):
+    @nn.compact
+    def __call__(self, ids):
+        mask = (ids != 0)[:, None, None]
+        return nn.Dense(1)(nn.MultiHeadAttention(2)(nn.Embed(20, 8)(ids), mask=mask)[:, 0])[:, 0]
+
+@jax.jit
+def step(params, ids):
+    grads = jax.grad(lambda p: ((Net().apply(p, ids) - ids[:, 0] % 2) ** 2).mean())(params)
+    return jax.tree.map(lambda p, g: p - 0.01 * g, params, grads)
+
+rng = np.random.default_rng(0)
+params = Net().init(jax.random.key(0), np.ones((1, 9), int))
+for _ in range(99):
+    params = step(params, rng.integers(1, 20, (12, 9)) * (np.arange(9) < rng.integers(3, 8, (12, 1))))
+"""
 APPLY, ADAM = "apply_updates(params, updates)", "optax.adam(1e-2)"
 DECAY_LAST = "optax.chain(optax.adam(1e-2), optax.add_decayed_weights(0.1))"
 FAULTS = [
@@ -146,6 +166,7 @@ FAULTS = [
     ("index-out-of-range", "integer_labels", ATTENTION, "size=16)", "size=16) - 1"),
     ("loss-sign", "integer_labels", ATTENTION, "return optax.soft", "return -optax.soft"),
     ("metric-never-reset", "compute", ATTENTION, "    val_loss.reset()\n", ""),
+    ("padding-mask-inverted", "mask =", PADDED, "ids != 0", "ids == 0"),
     ("filter-matches-nothing", "bdoy", NNX, 'Contains("body")', 'Contains("bdoy")'),
     ("replicas-drift", "jax.grad", DEVICES, '    grads = jax.lax.pmean(grads, "d")\n', ""),
     ("gradients-summed", "psum", DEVICES, "pmean", "psum"),
@@ -157,7 +178,7 @@ def test_a_fault_gives_one_finding_on_its_line(fault, tmp_path):
     assert_one_finding(tmp_path, *fault)
 
 
-@pytest.mark.parametrize("script", [LINEN, NNX, DEVICES, ATTENTION], ids=["linen", "nnx", "devices", "attention"])
+@pytest.mark.parametrize("script", [LINEN, NNX, DEVICES, ATTENTION, PADDED], ids=range(5))
 def test_the_healthy_twin_passes_the_same_rules(script, tmp_path):
     ran = curry(tmp_path, "check", source=script)
     assert (ran.status, ran.codes) == (0, []), ran.output

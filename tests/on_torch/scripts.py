@@ -214,6 +214,70 @@ for step in range(100):
     optimizer.step()
 """
 
+ADVERSARIAL = """
+import copy
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+generator, critic = nn.Sequential(nn.Linear(3, 6), nn.Tanh()), nn.Sequential(nn.Linear(6, 8), nn.ELU(), nn.Linear(8, 1))
+net = nn.Linear(2, 2)
+target_net = copy.deepcopy(net)
+target_net.load_state_dict(net.state_dict())
+for_generator, for_critic = torch.optim.Adam(generator.parameters()), torch.optim.Adam(critic.parameters())
+for step in range(100):
+    real, fake = torch.randn(16, 6).clamp(-1, 1), generator(torch.randn(16, 3))
+    between = ((real + fake) / 2).detach().requires_grad_()
+    (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
+    for_critic.zero_grad()
+    (critic(fake).mean() - critic(real).mean() + 10 * (slope.norm(dim=1) - 1).square().mean()).backward()
+    for_critic.step()
+    for_generator.zero_grad()
+    made = generator(torch.randn(16, 3))
+    (-critic(made).mean()).backward()
+    for_generator.step()
+"""
+
+PADDED = """
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+embed, attend, head = layers = nn.ModuleList([nn.Embedding(20, 8), nn.MultiheadAttention(8, 2), nn.Linear(8, 2)])
+optimizer = torch.optim.Adam(layers.parameters())
+for step in range(100):
+    ids = torch.randint(1, 20, (12, 9)) * (torch.arange(9) < torch.randint(3, 8, (12, 1)))
+    padding = ids == 0
+    h = embed(ids).transpose(0, 1)
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(head(attend(h, h, h, padding)[0][0]), ids[:, 0] % 2).backward()
+    optimizer.step()
+"""
+
+WINDOWS = """
+import copy
+import torch
+
+torch.manual_seed(0)
+series = torch.randn(400, 2).cumsum(0)
+series = (series - series[:300].mean(0)) / series[:300].std(0)
+train_windows, val_windows = (part.unfold(0, 9, 1).mT for part in series.split(300))
+cell, head = model = torch.nn.ModuleList([torch.nn.GRU(2, 8, batch_first=True), torch.nn.Linear(8, 2)])
+optimizer = torch.optim.Adam(model.parameters())
+
+def error(windows):
+    return torch.nn.functional.mse_loss(head(cell(windows[:, :8])[0][:, -1]), windows[:, 8])
+
+for epoch in range(50):
+    optimizer.zero_grad()
+    error(train_windows).backward()
+    optimizer.step()
+    with torch.no_grad():
+        val_loss = error(val_windows)
+    best = copy.deepcopy(model.state_dict())
+model.load_state_dict(best)
+"""
+
 GRAPH = """
 import torch
 

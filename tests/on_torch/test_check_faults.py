@@ -2,6 +2,7 @@ import pytest
 
 from curry_core.config import CRASH_CODES
 from on_torch.scripts import (
+    ADVERSARIAL,
     BY_HAND,
     CLASSIFIER,
     DENOISER,
@@ -10,13 +11,15 @@ from on_torch.scripts import (
     IMAGES,
     LANGUAGE_MODEL,
     LONG_EPOCH,
+    PADDED,
     Q_LEARNING,
     RECURRENT,
     SAMPLED,
     SLOW_EPOCH,
+    WINDOWS,
     WORKERS,
 )
-from running import assert_one_finding, curry
+from running import assert_one_finding, curry, edited
 
 ZERO, STEP, BACKWARD = "        optimizer.zero_grad()\n", "        optimizer.step()\n", "        loss.backward()\n"
 CLIP = "        nn.utils.clip_grad_norm_(model.parameters(), 1.0)\n"
@@ -146,6 +149,15 @@ FAULTS = [
         "h = self.drop(self.blocks[0](h).relu())",
         "a = h[:, :8]\n        h = torch.cat([a, a])",
     ),
+    ("gradient-cut", "autograd.grad", ADVERSARIAL, ", create_graph=True", ""),
+    ("gradient-cut", "made.detach", ADVERSARIAL, "critic(made)", "critic(made.detach())"),
+    ("targets-out-of-reach", "Tanh", ADVERSARIAL, ".clamp(-1, 1)", ""),
+    ("targets-out-of-reach", "sigmoid", WINDOWS, "-1]), windows", "-1]).sigmoid(), windows"),
+    ("copy-is-alias", "target_net =", ADVERSARIAL, "copy.deepcopy(net)", "net"),
+    ("copy-is-alias", "best =", WINDOWS, "copy.deepcopy(model.state_dict())", "model.state_dict()"),
+    ("fitted-before-split", "series.mean", WINDOWS, "series[:300]", "series"),
+    ("train-validation-overlap", "val_loss =", WINDOWS, "error(val_windows)", "error(train_windows)"),
+    ("padding-mask-inverted", "padding =", PADDED, "ids == 0", "ids != 0"),
     ("unscaled-inputs", "model(xb)", CLASSIFIER, SPLIT, "x = x * 90\n" + SPLIT),
     ("non-finite-inputs", "model(xb)", CLASSIFIER, SPLIT, "x[:, 3] = np.nan\n" + SPLIT),
     ("single-class-batches", "train_loader =", CLASSIFIER, "(2400,))", "(2400,)).sort().values", ", shuffle=True", ""),
@@ -188,6 +200,25 @@ def test_the_healthy_twin_passes_the_same_rules(script, tmp_path):
     rules = {code for code, _, own, *_ in FAULTS if own is script and code not in CRASH_CODES}
     assert {code: ran.status_of(code) for code in rules} == dict.fromkeys(rules, "passed")
     assert "PUBLISHED" not in ran.output
+
+
+SPARE = "        self.spares = {'unused': nn.Dropout()}\n        self.drop ="
+LOOK_ALIKES = {
+    "a spare layer that never runs": (CLASSIFIER, "        self.drop =", SPARE),
+    "dropout switched on to sample": (CLASSIFIER, "    model.eval()\n", "    model.eval()\n    model.drop.train()\n"),
+    "frames stacked": (WINDOWS, "GRU(2, 8", "GRU(8, 8", "windows[:, :8]", "windows[:, :8].reshape(-1, 2, 8)"),
+    "an adversarial input": (
+        ADVERSARIAL,
+        "10 * (slope.norm(dim=1) - 1).square()",
+        "critic(real + slope.detach().sign())",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_what_only_looks_like_a_fault_is_quiet(name, tmp_path):
+    ran = curry(tmp_path, "check", source=edited(*LOOK_ALIKES[name]))
+    assert (ran.status, ran.codes) == (0, []), ran.output
 
 
 def test_what_was_not_reached_is_skipped(tmp_path):

@@ -5,8 +5,10 @@ from curry_core.finding import Finding, Severity, Skip
 from curry_core.preflight.facts import Facts
 from curry_core.preflight.passes import active_dropout
 from curry_core.preflight.rule import rule
-from curry_core.syntax import statement_text
+from curry_core.syntax import search, statement_text
 from curry_core.trace import Kind
+
+_PICKS_DROPOUT_LAYERS = r"(isinstance|__name__|type)\b.*Dropout|Dropout.*__name__|(?i:drop\w*)\.train\(\)"
 
 
 @rule("dropout-in-eval", under="assert_dropout_off_in_eval")
@@ -31,6 +33,8 @@ def dropout_in_eval(facts: Facts) -> Iterator[Finding]:
     for run in runs:
         dropping = active_dropout(run.ops)
         for op in dropping:
+            if run in facts.passes and "layer_at" in op.attrs and next(search(_PICKS_DROPOUT_LAYERS), None):
+                continue  # switched on again by hand, to sample
             explicit = facts.observed and bool(re.search(r"(training|train)=True", statement_text(op.at)))
             yield Finding(
                 "dropout is still active in evaluation mode",

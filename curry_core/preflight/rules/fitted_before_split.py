@@ -35,6 +35,8 @@ def fitted_before_split(facts: Facts) -> Iterator[Finding]:
     if facts.fits and not scored:
         scored = set(row_digests(max(held_out, key=np.size))) - trained if held_out else set()
     named = bool(held_out) or any(not run.loss and words(run.stack) & HELD_OUT_WORDS for run in facts.passes)
+    if any(len(fit.digests) > 0.9 * fit.rows for fit in facts.fits if fit.rows):  # few rows are equal by chance
+        trained, scored = trained | _last_steps(facts, False), _last_steps(facts, True) or scored
     for fit in facts.fits:
         shared = len(scored & fit.digests)
         also_others = scored - fit.digests  # rows that the fit never saw: then the rest were training rows
@@ -64,3 +66,13 @@ def fitted_before_split(facts: Facts) -> Iterator[Finding]:
         raise Skip(
             "there is no validation data to compare; pass val_pipeline=, or raise --steps until the script validates"
         )
+
+
+def _last_steps(facts: Facts, held_out: bool) -> set[bytes]:
+    """Where the samples are windows over a table, the row at which each ends."""
+    runs = [run for run in facts.passes if (not run.loss and run.is_validation) == held_out]
+    runs = [run for run in runs if run.loss or words(run.stack) & HELD_OUT_WORDS]
+    windows = [run.input.sample.values for run in runs if run.input and run.input.sample]
+    for train, held in facts.splits:
+        windows += [held.head if held.is_held_out else None] if held_out else [train.head]
+    return {row for batch in windows if batch is not None and batch.ndim == 3 for row in row_digests(batch[:, -1])}

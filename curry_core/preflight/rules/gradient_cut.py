@@ -1,13 +1,14 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 
 from curry_core.finding import Finding, Severity
 from curry_core.preflight.facts import Facts, Parameter
 from curry_core.preflight.passes import Pass
 from curry_core.preflight.rule import name_of, rule
 from curry_core.source import Location
-from curry_core.trace import LAYERS, LAYOUT, Op, parameters_of, upstream
+from curry_core.trace import LAYERS, LAYOUT, Kind, Op, parameters_of, upstream
 
 FIXES = {
     "closure": "use the loss function's own argument, not the variable from the enclosing scope",
@@ -18,7 +19,7 @@ FIXES = {
 @rule(
     "gradient-cut",
     under="assert_grad_flows_to_inputs",
-    explains=("unused-layer", "identical-units", "updates-discarded"),
+    explains=("unused-layer", "identical-units", "updates-discarded", "gradients-cleared-before-step"),
 )
 def gradient_cut(facts: Facts) -> Iterator[Finding]:
     """The loss is computed from some trainable weights, but no gradient gets back to them.
@@ -36,6 +37,7 @@ def gradient_cut(facts: Facts) -> Iterator[Finding]:
     silent = {p for p in facts.parameters if p.is_meant_to_learn(facts) and not p.nonzero_gradient}
     for run in facts.training() if silent else ():
         silent -= set(parameters_of(run.live))
+    yield from _starved(facts, silent)
     trained = Counter(p.shape for p in facts.parameters if p.nonzero_gradient)
     causes: dict[Location | None, tuple[Op, list[Parameter]]] = {}
     for run in runs:
@@ -52,6 +54,11 @@ def gradient_cut(facts: Facts) -> Iterator[Finding]:
             yield Finding(
                 message, "add the tensor itself, and take .item() only for logging", cut.at, severity=Severity.WARNING
             )
+    for term in (made for made in terms if made and not made.outputs[0].learns):
+        behind = upstream(term.outputs, lambda op: op.kind not in LAYERS and op.kind is not Kind.CUT)
+        for cut in (op for op in behind if op.name == "autograd.grad"):
+            message = "this gradient joins the loss without a graph of its own, so its penalty trains nothing"
+            yield Finding(message, "pass create_graph=True", cut.at, severity=Severity.WARNING)
     for at, (op, found) in causes.items():
         group = [p for p in facts.parameters if p in found]
         how = "no_grad" if "no_grad" in op.attrs else op.name
@@ -68,6 +75,20 @@ def gradient_cut(facts: Facts) -> Iterator[Finding]:
             (f"{sum(math.prod(p.shape) for p in group):,} weights get no gradient",),
             severity=Severity.NOTE if (twin and how != "closure") or op.attrs.get("in_library") else severity,
         )
+
+
+def _starved(facts: Facts, reported: set[Parameter]) -> Iterator[Finding]:
+    """Weights that get a gradient from another loss, but none from the one that their optimizer steps on."""
+    events = [event for event in facts.events or () if event.kind != "clip"]
+    for optimizer in facts.optimizers:
+        steps = [(a, b) for a, b in pairwise(events) if b.kind == "step" and optimizer in b.optimizers]
+        if len(steps) < 2 or not all(step.empty and last.kind == "backward" for last, step in steps):
+            continue
+        held = {p for p in facts.parameters if optimizer in p.optimizers} - reported
+        for run in (run for run in facts.distinct_training() if run.loss_at == steps[0][0].at):
+            for op in [op for op in run.needed if op.cuts and held.intersection(parameters_of(_before(op)))][-1:]:
+                message = f"{op.name} cuts the weights that step on this loss off from it, so they are never trained"
+                yield Finding(message, "keep the value that reaches the loss differentiable", op.at)
 
 
 def _before(op: Op) -> list[Op]:

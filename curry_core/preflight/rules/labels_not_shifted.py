@@ -27,6 +27,6 @@ def labels_not_shifted(facts: Facts) -> Iterator[Finding]:
             yield Finding(
                 "each position's target is " + ("its own input token" if unshifted else "two tokens ahead"),
                 "shift the targets by one position, exactly once",
-                run.heads[0].op.at,
+                run.blame(run.heads[0].op.at, r"labels.*(\[.*1:|roll)"),
                 severity=None if unshifted else Severity.WARNING,
             )

@@ -31,7 +31,8 @@ def loss_broadcast(facts: Facts) -> Iterator[Finding]:
             if op.kind not in (Kind.ARITHMETIC, Kind.REGRESSION, Kind.BCE_LOGITS):
                 continue
             pair = next((pair for pair in itertools.combinations(op.inputs, 2) if _explodes(*pair)), None)
-            if pair and not _is_pairwise(op, pair, users):
+            grew = pair and (op.kind is not Kind.ARITHMETIC or op.outputs[0].size > pair[0].size)
+            if pair and grew and not _is_pairwise(op, pair, users):
                 shape = np.broadcast_shapes(pair[0].shape, pair[1].shape)
                 against_data = any(value.is_data for value in pair) and any(value.learns for value in pair)
                 yield Finding(

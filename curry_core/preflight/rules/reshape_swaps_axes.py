@@ -47,7 +47,9 @@ def _swaps(op: Op, users: list[Op]) -> bool:
     made = op.maker_of_input
     if sorted(before) == sorted(after):
         # Folding time into channels can give the same sizes, and relative attention shears a padded matrix on purpose.
-        computed = re.search(r"\*|//|\+ 1", call[2])
+        folds = len(before) == 2 and not max(before) % min(before) and re.search(rf"\b{after[1]}\)", call[2])
+        by_convolution = any(other and other.kind is Kind.CONVOLUTION for other in (made, *users))
+        computed = re.search(r"\*|//|\+ 1", call[2]) or (folds and not by_convolution)
         return not computed and not (made and (made.kind is Kind.JOIN or made.name == "pad"))
     if len(before) == 2 and len(after) == 3 and before[0] == after[1]:
         return any(user.kind in _PRODUCTS for user in users)

@@ -46,5 +46,5 @@ def _is_over_rows(op: Op, head: Head) -> bool:
     if head.op.kind is Kind.NLL:
         return axis != head.axis if shape == head.prediction.shape else shape[axis] != head.classes
     labels = head.target_values
-    one_hot = labels is not None and labels.shape == shape and bool((labels.sum(-1) == 1).all())
+    one_hot = labels is not None and labels.shape[1:] == shape[1:] and bool((labels.sum(-1) == 1).all())
     return axis == 0 and shape[0] != shape[-1] and (head.target.shape == shape[:-1] or one_hot)

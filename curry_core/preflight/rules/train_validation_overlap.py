@@ -1,6 +1,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from curry_core.preflight.passes import HELD_OUT_WORDS, TRAINING_WORDS
 from curry_core.preflight.pipelines import Split
 from curry_core.preflight.rule import grouped, rule
 from curry_core.preflight.samples import row_digests
+from curry_core.preflight.split_names import scores_training_data
 from curry_core.source import Location
 from curry_core.syntax import loops_around, search, statement_text, words, words_in
 
@@ -37,6 +39,10 @@ def train_validation_overlap(facts: Facts) -> Iterator[Finding]:
             message, fix = "the model trains on the held-out data", "train on the training loader"
             yield Finding(message, fix, next(iter(loops), loader.at), severity=Severity.WARNING)
             return
+    for at, given, meant in islice(scores_training_data(), facts.observed):
+        message = f"this scores `{given}`, where the held-out data seems to be meant"
+        yield Finding(message, f"pass `{meant}`", at, severity=Severity.WARNING)
+        return
     pairs = facts.splits or _from_variables(facts) or _from_masks(facts) or _from_passes(facts)
     verdicts = [(train, held, *_overlap(train, held)) for train, held in pairs]
     some_clean = any(shared <= chance for *_, shared, chance in verdicts)
@@ -115,7 +121,7 @@ def _from_masks(facts: Facts) -> list[tuple[Split, Split]]:
 def _from_passes(facts: Facts) -> list[tuple[Split, Split]]:
     if not facts.observed:
         raise Skip("there is no data to compare; pass train_pipeline= and val_pipeline=")
-    trained = [run for run in facts.training() if run.rows]
+    trained = require([run for run in facts.training() if run.rows], "the training inputs could not be read")
     scored = require([run for run in facts.evaluations() if run.rows], "the validation inputs could not be read")
     if any(len(set(run.rows)) < 0.99 * len(run.rows) for run in trained + scored):
         raise Skip("the samples are small and discrete, so they repeat by chance")

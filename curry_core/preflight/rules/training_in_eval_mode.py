@@ -5,7 +5,7 @@ from curry_core.preflight.facts import Facts
 from curry_core.preflight.passes import Pass
 from curry_core.preflight.rule import grouped, rule
 from curry_core.source import Location
-from curry_core.syntax import loop_around, methods_called, search
+from curry_core.syntax import loops_around, methods_called, scope_at, search
 from curry_core.trace import Kind, Op, parameters_of, upstream
 
 
@@ -74,8 +74,15 @@ def _validated(facts: Facts) -> bool:
 
 
 def _loop_to_read(run: Pass, facts: Facts) -> tuple[Location, range] | None:
-    """The outermost loop around a pass. With several models, the source doesn't tell which one is switched."""
-    loops = [(at, lines) for at in run.stack if (lines := loop_around(at))]
+    """The outermost loop that trains one model. With several, the source doesn't tell which one is switched."""
+    built = [optimizer.at for optimizer in facts.optimizers if optimizer.at]
+    loops = []
+    for at in run.stack:
+        spans = [range(loop.lineno, (loop.end_lineno or 0) + 1) for loop in loops_around(at)]
+        own = [place.line for place in built if scope_at(place) is scope_at(at)]
+        loops += [(at, lines) for lines in spans if not any(line in lines for line in own)][:1]
+        if own:
+            break  # a loop further out starts on a new model each time
     return loops[-1] if loops and len({p.model for p in facts.parameters if p.in_model}) <= 1 else None
 
 

@@ -6,6 +6,10 @@ from curry_core.finding import Finding, Severity
 from curry_core.preflight.facts import Facts, require
 from curry_core.preflight.rule import grouped, name_of, rule
 from curry_core.syntax import words
+from curry_core.trace import LOSSES
+
+_LOSS_WORDS = {"loss", "error", "cost", "mse", "nll", "xent"}
+_GAIN_WORDS = {"elbo", "objective", "reward", "likelihood"}
 
 
 @rule("update-climbs-loss", Severity.WARNING, scope="loop")
@@ -24,12 +28,9 @@ def update_climbs_loss(facts: Facts) -> Iterator[Finding]:
     followed = require([p for p in facts.parameters if p.motions], "updates are applied in place here")
     for at, group in grouped(followed, lambda p: p.optimizers[0].at if p.optimizers else p.applied_at).items():
         slopes = np.array([sum(m.change @ m.gradient for m in step) for step in zip(*(p.motions for p in group))])
-        maximising = words([run.loss_at for run in facts.passes if run.loss_at]) & {
-            "elbo",
-            "objective",
-            "reward",
-            "likelihood",
-        }
+        said = words({run.loss_at for run in facts.passes if run.loss_at})
+        is_loss = said & _LOSS_WORDS or any(head.op.kind in LOSSES for run in facts.passes[:4] for head in run.heads)
+        maximising = said & _GAIN_WORDS or not is_loss
         if (slopes > 0).sum() >= max(2, 0.9 * (slopes != 0).sum()) and not maximising:
             yield Finding(
                 "every update moves the weights up the gradient, so the loss rises",

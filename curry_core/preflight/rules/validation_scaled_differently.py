@@ -48,8 +48,8 @@ def validation_scaled_differently(facts: Facts) -> Iterator[Finding]:
 
 def _pairs(facts: Facts) -> Iterator[tuple[list[Sample], list[Sample], bool, Location | None]]:
     def form(run: Pass) -> tuple | None:
-        readable = run.input and run.input.is_float and run.input.sample and run.entries[0][0].module
-        return (run.entries[0][0].module, run.input.shape[1:]) if run.input and readable else None
+        readable = run.input and run.input.is_float and run.input.sample
+        return (run.entries[0][0].at, run.input.shape[1:]) if run.input and readable else None
 
     trained = grouped([run for run in facts.training() if form(run)], form)
     scored = [run for run in facts.passes if not run.loss and run.is_validation and form(run) in trained]
