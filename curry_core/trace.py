@@ -38,6 +38,7 @@ class Kind(StrEnum):
     LOG_SOFTMAX = auto()
     LOGSUMEXP = auto()
     SIGMOID = auto()
+    LOG_SIGMOID = auto()
     TANH = auto()
     RELU = auto()
     SMOOTH_RELU = auto()

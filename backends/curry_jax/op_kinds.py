@@ -26,6 +26,8 @@ _FUNCTIONS = {
     Kind.SOFTMAX: "softmax",
     Kind.LOG_SOFTMAX: "log_softmax",
     Kind.LOGSUMEXP: "logsumexp",
+    Kind.LOG_SIGMOID: "log_sigmoid",
+    Kind.OTHER: "softplus logaddexp xlogy logpdf logpmf",
     Kind.RELU: "relu relu6",
     Kind.SMOOTH_RELU: "gelu silu leaky_relu elu mish",
     Kind.ONE_HOT: "one_hot",

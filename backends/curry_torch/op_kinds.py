@@ -24,6 +24,7 @@ _NAMES = {
     Kind.LOG_SOFTMAX: "log_softmax",
     Kind.LOGSUMEXP: "logsumexp",
     Kind.SIGMOID: "sigmoid",
+    Kind.LOG_SIGMOID: "log_sigmoid",
     Kind.TANH: "tanh",
     Kind.RELU: "relu relu6",
     Kind.SMOOTH_RELU: "gelu silu leaky_relu elu mish",

@@ -54,7 +54,8 @@ class Enforcer:
     def _holds(self, signature: Any, frame: FrameType, *call: Any) -> bool:
         broken = self.facts.broken_contracts = self.facts.broken_contracts or []
         try:
-            signature.check(*call)
+            # Where nothing enforces it, a dict's annotation often describes only some of its entries.
+            signature.check(*call, mappings=False)
         except HandoffError as error:
             if not broken:  # later mismatches follow from the first
                 broken.append((str(error), Location(frame.f_code.co_filename, frame.f_lineno)))

@@ -3,7 +3,7 @@
 import inspect
 import linecache
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from curry_contracts.annotations import Contract, Every, arrays_in, contract_of
@@ -45,8 +45,8 @@ class Signature:
         arrays = [array for contract in (*self.contracts.values(), self.result) for array in arrays_in(contract)]
         self.expressions = list(dict.fromkeys(part for array in arrays for part in reads_arguments(array.axes)))
 
-    def check(self, arguments: dict[str, Any], *result: Any) -> None:
-        """Check the arguments and, if one is given, the result."""
+    def check(self, arguments: dict[str, Any], *result: Any, mappings: bool = True) -> None:
+        """Check the arguments and, if one is given, the result. Without `mappings`, dicts are passed over."""
         entries = [
             (name, contract, arguments[name])
             for name, contract in self.contracts.items()
@@ -54,4 +54,6 @@ class Signature:
         ]
         if result and self.result is not None:
             entries.append((RETURN, self.result, result[0]))
+        if not mappings:
+            entries = [entry for entry in entries if not isinstance(entry[2], Mapping)]
         verify(self.name, entries, arguments, self.same_device)

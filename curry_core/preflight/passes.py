@@ -138,6 +138,9 @@ class Pass:
     @cached_property
     def heads(self) -> list[Head]:
         found = [Head(op, op.inputs[0], _second(op)) for op in self.tail if op.kind in LOSSES and op.inputs]
+        for head in found:
+            if head.op.kind is Kind.REGRESSION and head.target and head.target.learns and not head.prediction.learns:
+                head.prediction, head.target = head.target, head.prediction
         if found:
             return found
         labels = self.hand_written_labels

@@ -47,8 +47,12 @@ def _is_table(name: str, value: Any) -> bool:
         isinstance(value, type) or not hasattr(type(value), "shape") or not is_array(value)
     ):
         return False
-    rank = 1 if words_in(name) & INDEX_WORDS else 2
+    rank = 1 if words_in(name) & INDEX_WORDS or _is_series(value) else 2
     return len(value.shape) >= rank and value.shape[0] >= 16 and np.prod(value.shape) <= MAX_ELEMENTS
+
+
+def _is_series(value: Any) -> bool:
+    return len(value.shape) == 1 and "float" in str(value.dtype) and value.shape[0] >= 128
 
 
 def tables(variables: Variables) -> Iterator[tuple[str, np.ndarray]]:
@@ -58,7 +62,7 @@ def tables(variables: Variables) -> Iterator[tuple[str, np.ndarray]]:
         except Exception:
             continue  # donated, traced or sharded since
         if table.dtype.kind in "fiub":
-            yield name, table
+            yield name, table[:, None] if _is_series(table) and not words_in(name) & INDEX_WORDS else table
 
 
 def normalised_tables(variables: Variables) -> Iterator[Fit]:
@@ -70,6 +74,7 @@ def normalised_tables(variables: Variables) -> Iterator[Fit]:
             at = next(
                 (line for line in lines if re.search(r"mean|std|min|max|mu\b", line.text)), lines[-1] if lines else None
             )
+            at = at or next(search(r"\.fit(_transform)?\("), None)
             yield Fit(f"the normalisation of `{name}`", at, frozenset(row_digests(table)), rows=len(table))
 
 

@@ -199,6 +199,19 @@ w, key = jnp.ones((6, 2)).at[0, 0].set(2), jax.random.key(0)
 """
 
 
+def test_a_binary_cross_entropy_by_hand(tmp_path):
+    likelihood = "-((x > 0) * jax.nn.log_sigmoid(OUT) + (x <= 0) * jax.nn.log_sigmoid(-OUT)).mean()"
+    source = f"""
+        import jax, numpy as np
+        rng = np.random.default_rng(0)
+        w, slope = rng.normal(size=(6, 6)).astype("f") / 3, jax.jit(jax.grad(lambda w, x: {likelihood}))
+        for _ in range(99):
+            w -= 0.1 * slope(w, rng.normal(size=(16, 6)).astype("f"))
+    """
+    assert curry(tmp_path, "check", source=source.replace("OUT", "(x @ w)")).codes == []
+    assert curry(tmp_path, "check", source=source.replace("OUT", "jax.nn.sigmoid(x @ w)")).codes == ["wrong-loss-input"]
+
+
 def test_a_scan_over_the_whole_run_is_broken_off(tmp_path):
     source = (
         PLAIN + "jax.lax.fori_loop(0, 10**9, lambda i, w: step(w, jax.random.fold_in(key, i)), w)\nprint('PUBLISHED')"

@@ -27,6 +27,8 @@ MADE, SPLIT, HEAD = "model = Net()\n", "train_set, val_set =", "self.head(h)"
 
 LOOP, FETCH = "for step in range(100):\n", "xb, yb = get_batch()\n"
 
+SAMPLE = "torch.distributions.Normal(mean, spread.exp()).sample() + 0.1 * spread"
+
 # code, what the blamed line holds, the script, and the edits that plant the fault
 FAULTS = [
     ("gradients-not-cleared", "step()", CLASSIFIER, ZERO, ""),
@@ -158,6 +160,7 @@ FAULTS = [
     ("fitted-before-split", "series.mean", WINDOWS, "series[:300]", "series"),
     ("train-validation-overlap", "val_loss =", WINDOWS, "error(val_windows)", "error(train_windows)"),
     ("padding-mask-inverted", "padding =", PADDED, "ids == 0", "ids != 0"),
+    ("gradient-cut", "sample()", DENOISER, "code = mean +", "code = 0.1 * mean + " + SAMPLE + "  #"),
     ("unscaled-inputs", "model(xb)", CLASSIFIER, SPLIT, "x = x * 90\n" + SPLIT),
     ("non-finite-inputs", "model(xb)", CLASSIFIER, SPLIT, "x[:, 3] = np.nan\n" + SPLIT),
     ("single-class-batches", "train_loader =", CLASSIFIER, "(2400,))", "(2400,)).sort().values", ", shuffle=True", ""),
@@ -206,6 +209,7 @@ SPARE = "        self.spares = {'unused': nn.Dropout()}\n        self.drop ="
 LOOK_ALIKES = {
     "a spare layer that never runs": (CLASSIFIER, "        self.drop =", SPARE),
     "dropout switched on to sample": (CLASSIFIER, "    model.eval()\n", "    model.eval()\n    model.drop.train()\n"),
+    "default weights over a sum": (SAMPLED, "model(xb), yb", "model(xb) * 7, yb"),
     "frames stacked": (WINDOWS, "GRU(2, 8", "GRU(8, 8", "windows[:, :8]", "windows[:, :8].reshape(-1, 2, 8)"),
     "an adversarial input": (
         ADVERSARIAL,

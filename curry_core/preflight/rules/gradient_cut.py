@@ -26,7 +26,8 @@ def gradient_cut(facts: Facts) -> Iterator[Finding]:
 
     A detach, a trip through NumPy or a Python number, an argmax or a rounding lies on the way; or the loss
     function reads the outer parameters in place of its argument. Zero gradients behind a zero-initialised
-    layer, target networks and weights with a second, uncut path are correct.
+    layer, target networks and weights with a second, uncut path are correct. Three partial cuts are warnings:
+    a term added as a plain number, a gradient penalty with no graph, and a sample that isn't reparameterised.
 
     Bad: `logits = head(features.detach())`
 
@@ -59,6 +60,9 @@ def gradient_cut(facts: Facts) -> Iterator[Finding]:
         for cut in (op for op in behind if op.name == "autograd.grad"):
             message = "this gradient joins the loss without a graph of its own, so its penalty trains nothing"
             yield Finding(message, "pass create_graph=True", cut.at, severity=Severity.WARNING)
+    for draw in (draw for run in runs for draw in _unreparameterised(run) if draw.at not in causes):
+        message = "this sample goes on into a network, but passes no gradient back to its distribution"
+        yield Finding(message, "reparameterise it: rsample()", draw.at, severity=Severity.WARNING)
     for at, (op, found) in causes.items():
         group = [p for p in facts.parameters if p in found]
         how = "no_grad" if "no_grad" in op.attrs else op.name
@@ -75,6 +79,19 @@ def gradient_cut(facts: Facts) -> Iterator[Finding]:
             (f"{sum(math.prod(p.shape) for p in group):,} weights get no gradient",),
             severity=Severity.NOTE if (twin and how != "closure") or op.attrs.get("in_library") else severity,
         )
+
+
+def _unreparameterised(run: Pass) -> Iterator[Op]:
+    """A log-probability weighted by a reward is the other way to train a distribution, and needs no such gradient."""
+    factors = (value for op in run.tail if op.name == "mul" for value in op.inputs)
+    draws = [op for op in run.needed if op.name == "normal" and op.inputs and op.outputs[0].weighted]
+    if not draws or any(not (v.learns or v.constant) and v.size > 1 and v.producer for v in factors):
+        return
+    fed = [value for op in run.live if op.kind in LAYERS for value in op.inputs[:1]]
+    reaching = set(upstream(fed, lambda op: op.kind not in LAYERS and op.name not in ("detach", "data")))
+    for draw in (draw for draw in draws if draw in reaching):
+        if any(v.learns for op in upstream(draw.outputs, lambda op: op.kind not in LAYERS) for v in op.inputs[:1]):
+            yield draw
 
 
 def _starved(facts: Facts, reported: set[Parameter]) -> Iterator[Finding]:

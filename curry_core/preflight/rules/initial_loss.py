@@ -7,9 +7,12 @@ from curry_core.finding import Finding, Severity, Skip
 from curry_core.preflight.facts import Facts
 from curry_core.preflight.passes import Head
 from curry_core.preflight.rule import rule
+from curry_core.syntax import search
 from curry_core.trace import LAYERS, LAYOUT, Kind, parameters_of, upstream
 
 NOTE_FROM, ERROR_FROM = 2, 3
+DEFAULT_EXCESS = 6
+_OWN_INITIALISATION = r"_init\s*=|random\.normal\("
 
 
 @rule("initial-loss", under="assert_init_loss_is_reasonable")
@@ -17,8 +20,8 @@ def initial_loss(facts: Facts) -> Iterator[Finding]:
     """The first loss is not finite, or far above that of a uniform guess.
 
     Over C classes an untrained model should start near ln C. From 2 ln C is a note, and from 3 ln C an error:
-    the model starts confidently wrong, and spends its first steps shrinking its logits. Loaded weights and
-    contrastive losses may start anywhere.
+    the model starts confidently wrong, and spends its first steps shrinking its logits. With default initial weights
+    the error also needs 6 above ln C. Loaded weights and contrastive losses may start anywhere.
 
     Bad: `nn.init.normal_(head.weight)`
 
@@ -48,12 +51,17 @@ def initial_loss(facts: Facts) -> Iterator[Finding]:
             key=lambda p: -len(p.shape),
         )
         severity = Severity.ERROR if head.classes else Severity.WARNING
+        # Default weights over a sum of many terms, as in graph pooling, start a few nats high and train well.
+        chosen = any(p.written_at not in (None, p.created_at) for p in weights) or next(
+            search(_OWN_INITIALISATION), None
+        )
+        too_high = loss > ERROR_FROM * uniform and (chosen or loss > uniform + DEFAULT_EXCESS)
         yield Finding(
             f"the first loss is {loss:.2f}, {loss / uniform:.1f} times that of a uniform guess ({uniform:.2f})",
             "initialise the last layer with small weights, such as a standard deviation of 0.02, and scale the inputs",
             (weights[0].written_at or weights[0].created_at if weights else None) or (layer or head.op).at,
             weights[0].module if weights else None,
-            severity=severity if loss > ERROR_FROM * uniform else Severity.NOTE,
+            severity=severity if too_high else Severity.NOTE,
         )
 
 

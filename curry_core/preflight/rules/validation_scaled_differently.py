@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -66,6 +67,14 @@ def _pairs(facts: Facts) -> Iterator[tuple[list[Sample], list[Sample], bool, Loc
             first = summarise(train.head, whole=False)
             if train.head.shape[1:] == held.head.shape[1:] and _as_given(first, trained):
                 yield [first], [summarise(held.head, whole=False)], train.head.ndim == 4, held.at
+    for name, table in facts.tables.items():
+        others = (re.sub("train(ing)?", word, name) for word in sorted(HELD_OUT_WORDS))
+        for other in (other for other in others if other != name and other in facts.tables and table.dtype.kind == "f"):
+            own, held_out = (summarise(facts.tables[key][:256], whole=False) for key in (name, other))
+            if table.shape[1:] == facts.tables[other].shape[1:] and _as_given(own, trained):
+                made = list(search(rf"^\s*{other}\s*=[^=]")) or list(search(rf"\b{other}\b[\w, ]*=[^=]"))
+                if not any(search(rf"\b{other}\b(\[.*\])?\s*[-/]")):
+                    yield [own], [held_out], table.ndim == 4, made[-1] if made else None
 
 
 def _as_given(sample: Sample, trained: dict) -> bool:

@@ -43,6 +43,7 @@ def wrong_loss_input(facts: Facts) -> Iterator[Finding]:
         if (
             run.hand_written_labels
             and {"neg"} <= names <= {"neg", "mul", "div", "add"}
+            and any(other.loss_value is not None and other.loss_value < 0 for other in facts.training())
             and run.loss
             and run.loss.producer
         ):
@@ -50,7 +51,7 @@ def wrong_loss_input(facts: Facts) -> Iterator[Finding]:
             yield Finding(message, "apply log_softmax first", run.loss.producer.at, severity=Severity.WARNING)
         for op in run.tail:
             made = op.maker_of_input
-            if made and made.kind is op.kind is Kind.SIGMOID:
+            if made and made.kind is Kind.SIGMOID and op.kind in (Kind.SIGMOID, Kind.LOG_SIGMOID):
                 yield Finding("sigmoid is applied twice on the way to the loss", "remove one of them", made.blame)
 
 
