@@ -72,12 +72,15 @@ def _read(path: Path) -> Any:
     if path.stat().st_size > MAX_BYTES:
         raise ConfigError(f"{path} is larger than the limit of 1 MiB")
     try:
-        tools = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool")
+        tools = tomllib.loads(text := path.read_text(encoding="utf-8-sig")).get("tool")
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
+    except tomllib.TOMLDecodeError as error:
+        pasted = "; it holds a no-break space or a curly quote" if set(text) & set("\xa0\u201c\u201d") else ""
+        raise ConfigError(f"{path} is not valid TOML: {error}{pasted}") from None
+    except OSError as error:
         raise ConfigError(f"{path}: {error}") from None
     return tools.get("curry") if isinstance(tools, dict) else None
 

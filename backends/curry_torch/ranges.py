@@ -23,7 +23,7 @@ def out_of_range(function: Function, args: tuple, kwargs: dict) -> OutOfRange | 
     elif kind is Kind.EMBEDDING:
         highest = len(args[1]) - 1 if args[1].ndim == 2 and args[1].is_floating_point() else -1
     else:
-        fits = args[0].ndim > 1 and values.shape == args[0].shape[:1] + args[0].shape[2:]
+        fits = len(args) == 2 and args[0].ndim > 1 and values.shape == args[0].shape[:1] + args[0].shape[2:]
         highest = args[0].shape[1] - 1 if fits else -1
         values = values.masked_fill(values.long() == kwargs.get("ignore_index", -100), 0)
     low, high = torch.stack(values.detach().aminmax()).tolist()

@@ -141,7 +141,8 @@ class Tracer(Values, TorchFunctionMode):
             for tensor in tensors_in(args[1:2] if kwargs.get("max_norm") else args[:1]):
                 self.before_write(tensor)
         try:
-            if function.kind in WITH_RANGE and args and args[0].is_cuda and (bad := self._bad(function, args, kwargs)):
+            on_gpu = function.kind in WITH_RANGE and args and getattr(args[0], "is_cuda", False)
+            if on_gpu and (bad := self._bad(function, args, kwargs)):
                 raise IndexError(f"{function.name}: {bad}")
             result = func(*args, **kwargs)
         except Exception as error:

@@ -31,10 +31,11 @@ def test_a_file_in_a_folder_above_is_read(load, data):
         (b'[tool.curry]\nignore = "DEAD"', "must be a list"),
         (b"[tool.curry.groups.fc]\na = [3]", "first channel"),
         (TEXT.encode("utf-16"), "save it as UTF-8"),
+        (TEXT.replace("= ", "=\xa0").encode(), "no-break space"),
         (b"a = " + b"[" * 5000, "nested too deeply"),
         (b"#" * (1 << 21), "limit of 1 MiB"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_fault_is_named(load, data, message):
     with pytest.raises(ConfigError, match=message):

@@ -1,5 +1,6 @@
 import pytest
 
+from curry_core.record.reader import read_record
 from running import assert_one_finding, curry, edited
 
 LINEN = """
@@ -255,3 +256,21 @@ def test_a_twin_step_does_not_repeat_the_scripts_callbacks(tmp_path):
     )
     ran = curry(tmp_path, "watch", source=source)
     assert (ran.output.count("ONCE"), ran.status_of("NAN")) == (9, "passed"), ran.output
+
+
+def test_sharded_statistics_equal_those_of_one_device(tmp_path):
+    source = """
+        import sys, jax, numpy as np
+        jax.config.update("jax_num_cpu_devices", 2)
+        mesh = jax.sharding.Mesh(jax.devices("cpu")[: int(sys.argv[1])], "d")
+        rng, rows = np.random.default_rng(0), jax.NamedSharding(mesh, jax.P("d"))
+        w, x = (jax.device_put(rng.normal(size=(8, 8)).astype("f"), rows) for _ in range(2))
+        step = jax.jit(lambda w, x: w - 0.1 * jax.grad(lambda w: (jax.nn.relu(x @ w) ** 2).mean())(w))
+        for _ in range(4):
+            w = step(w, x)
+    """
+    for count in "12":
+        curry(tmp_path, "watch", "--record", count, "train.py", count, source=source)
+    one, two = (read_record(tmp_path / count)[0].samples[0].columns for count in "12")
+    for name in ("weight_sq", "gradient_sq", "update_sq", "quiet"):
+        assert two[name] == pytest.approx(one[name], rel=1e-4)

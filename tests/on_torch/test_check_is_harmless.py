@@ -141,3 +141,26 @@ def test_annotations_are_enforced_without_the_decorator(tmp_path):
     )
     assert curry(tmp_path, "check", source=source.replace("b N", "b 4")).status_of("output-shape") == "passed"
     assert "return self.head" in curry(tmp_path, "check", source=source.replace("b N", "b 5")).blamed("output-shape")
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="needs a folder that not even root can write to")
+@pytest.mark.parametrize(("command", "said"), [("check", "checked 20 steps"), ("watch", "training goes on")])
+def test_a_read_only_folder(command, said, tmp_path):
+    (tmp_path / "train.py").write_text(BY_HAND)
+    done = subprocess.run([*CURRY, command, tmp_path / "train.py"], cwd="/proc", capture_output=True, text=True)
+    assert (done.returncode, said in done.stdout + done.stderr) == (0, True), done.stderr
+
+
+def test_a_disk_that_fills_during_a_watch(tmp_path):
+    limit = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))\n"
+    ran = curry(tmp_path, "watch", source=limit + BY_HAND + "print('TRAINED', step)")
+    assert (ran.status, "TRAINED 99" in ran.output, "the record stops here" in ran.output) == (0, True, True), (
+        ran.output
+    )
+
+
+@pytest.mark.parametrize("command", ["check", "watch"])
+def test_a_fork_in_the_loop_adds_no_report_and_no_rank(command, tmp_path):
+    fork = "    if step == 5:\n        os.fork() or sys.exit()\n        os.wait()\n    loss.backward()\n"
+    ran = curry(tmp_path, command, source="import os, sys\n" + edited(BY_HAND, "    loss.backward()\n", fork))
+    assert (ran.status, ran.codes, "ranks" in ran.report["summary"]) == (0, [], False), ran.output

@@ -35,7 +35,7 @@ def fitted_before_split(facts: Facts) -> Iterator[Finding]:
     if facts.fits and not scored:
         scored = set(row_digests(max(held_out, key=np.size))) - trained if held_out else set()
     named = bool(held_out) or any(not run.loss and words(run.stack) & HELD_OUT_WORDS for run in facts.passes)
-    if any(len(fit.digests) > 0.9 * fit.rows for fit in facts.fits if fit.rows):  # few rows are equal by chance
+    if any(len(fit.digests) > fit.rows / 2 for fit in facts.fits if fit.rows):  # few rows are equal by chance
         trained, scored = trained | _last_steps(facts, False), _last_steps(facts, True) or scored
     for fit in facts.fits:
         shared = len(scored & fit.digests)
