@@ -40,6 +40,13 @@ class Scope(NamedTuple):
     def calls(self) -> list[ast.Call]:
         return [node for node in self.nodes if isinstance(node, ast.Call)]
 
+    def has_alternative(self, statement: ast.stmt) -> bool:
+        """Whether a branch may replace a statement: the source alone can't tell which of them runs."""
+        if not isinstance(statement, ast.Assign):
+            return any(isinstance(n, ast.If) and n.orelse and statement in n.body + n.orelse for n in self.nodes)
+        others = (n for n in self.nodes if isinstance(n, ast.Assign) and not isinstance(n.value, ast.Constant))
+        return sum(ast.unparse(n.targets[0]) == ast.unparse(statement.targets[0]) for n in others) > 1
+
 
 @cache
 def _scopes_of(file: str) -> list[Scope]:

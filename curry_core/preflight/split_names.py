@@ -30,5 +30,5 @@ def scores_training_data() -> Iterator[tuple[Location, str, str]]:
                 others = [re.sub("train(ing)?", word, name) for word in sorted(HELD_OUT_WORDS | {"eval"})]
                 data = [other for other in others if other in defined and not words_in(other) & {*_SCORES, "step"}]
                 unused = [other for other in data if other not in read]
-                if (claims and data) or (scores and unused and unused == data):
+                if ((claims and data) or (scores and unused and unused == data)) and not scope.has_alternative(node):
                     yield Location(scope.file, node.lineno), name, (unused or data)[0]

@@ -210,6 +210,11 @@ LOOK_ALIKES = {
     "a spare layer that never runs": (CLASSIFIER, "        self.drop =", SPARE),
     "dropout switched on to sample": (CLASSIFIER, "    model.eval()\n", "    model.eval()\n    model.drop.train()\n"),
     "default weights over a sum": (SAMPLED, "model(xb), yb", "model(xb) * 7, yb"),
+    "a branch that isn't taken": (
+        WINDOWS,
+        "    best = ",
+        "    if False:\n        best = model.state_dict()\n    best = ",
+    ),
     "frames stacked": (WINDOWS, "GRU(2, 8", "GRU(8, 8", "windows[:, :8]", "windows[:, :8].reshape(-1, 2, 8)"),
     "an adversarial input": (
         ADVERSARIAL,

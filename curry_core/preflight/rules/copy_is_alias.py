@@ -26,7 +26,8 @@ def copy_is_alias(facts: Facts) -> Iterator[Finding]:
         for node in scope.nodes:
             if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name | ast.Attribute):
                 name, at = ast.unparse(node.targets[0]), Location(scope.file, node.lineno)
-                if _aliases_a_network(name, node, scope) or _keeps_live_weights(name, node, at, scope):
+                aliases = _aliases_a_network(name, node, scope) or _keeps_live_weights(name, node, at, scope)
+                if aliases and not scope.has_alternative(node):
                     message = f"`{name}` shares its weights with the model that is trained"
                     yield Finding(message, f"use copy.deepcopy({ast.unparse(node.value)})", at)
 
@@ -43,7 +44,7 @@ def _aliases_a_network(name: str, node: ast.Assign, scope: Scope) -> bool:
         for other in scopes()
         for call in other.calls
     )
-    return built and updated and sum(own == name for own, _ in assignments) == 1
+    return built and updated
 
 
 def _keeps_live_weights(name: str, node: ast.Assign, at: Location, scope: Scope) -> bool:

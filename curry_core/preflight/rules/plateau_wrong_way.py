@@ -22,8 +22,9 @@ def plateau_wrong_way(facts: Facts) -> Iterator[Finding]:
     Good: `ReduceLROnPlateau(optimizer, mode="max")`
     """
     schedule, *_ = require([s for s in facts.schedules if s.wants_rise is not None], "there is no plateau scheduler")
-    for at, text, rises in require(list(_metrics()), "the name of the scheduler's metric doesn't say what it is")[:1]:
-        if rises != schedule.wants_rise:
+    metrics = require(list(_metrics()), "the name of the scheduler's metric doesn't say what it is")
+    for at, text, rises in metrics[:1]:
+        if all(other != schedule.wants_rise for *_, other in metrics):
             yield Finding(
                 f"the scheduler waits for `{text}` to {'fall' if rises else 'rise'}",
                 f"pass mode={'max' if rises else 'min'!r}",
