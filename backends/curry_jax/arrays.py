@@ -64,3 +64,10 @@ def device_index() -> Any:
     for name, size in private.named_axes().items():
         index = index * size + jax.lax.axis_index(name)
     return index
+
+
+def everywhere(array: Any) -> Any:
+    """An array whose sharding is part of its type can't be sliced freely."""
+    sharding = getattr(jax.typeof(array), "sharding", None)
+    explicit = sharding is not None and any(part is not None for part in sharding.spec)
+    return jax.sharding.reshard(array, sharding.update(spec=jax.sharding.PartitionSpec())) if explicit else array  # type: ignore[union-attr]

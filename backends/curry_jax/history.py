@@ -9,12 +9,19 @@ import numpy as np
 from curry_core.preflight.facts import Motion, Optimizer, Parameter, Replica, State
 from curry_core.preflight.samples import digest, identical_axes, subsample
 from curry_core.source import Location
-from curry_jax.arrays import to_numpy
+from curry_jax.arrays import everywhere, to_numpy
 from curry_jax.optimizers import probe_updates
+
+LARGE = 1 << 18
 
 
 def spread(leaves: Any) -> list[np.ndarray]:
     return [np.array(to_numpy(subsample(np.asarray(leaf))), np.float64) for leaf in leaves]
+
+
+def thinned(leaf: Any) -> Any:
+    """What `spread` will keep of a large array, picked on the device. Small ones aren't worth compiling for."""
+    return subsample(everywhere(leaf)) if np.size(leaf) > LARGE else leaf
 
 
 @dataclass

@@ -22,7 +22,7 @@ from curry_jax import private
 from curry_jax.arrays import WORDS, device_index, is_array, is_float, plain
 from curry_jax.draws import DrawWatch
 from curry_jax.evaluations import EvaluationWatch
-from curry_jax.history import History, Snapshot, Updater, snapshot, spread
+from curry_jax.history import History, Snapshot, Updater, snapshot, spread, thinned
 from curry_jax.hooks import hook_calls, hook_gradients
 from curry_jax.layers import hook_dropout
 from curry_jax.losses import TracedLoss, trace_loss
@@ -220,7 +220,8 @@ class Observer:
             ]
             before, after = ([leaf for i, leaf in enumerate(state) if i < 4 or not leaf.ndim] for state in states)
             receiver = partial(self._receive_update, history, history.updaters[key], len(before))
-            private.emit(receiver, [device_index(), *leaves, *jax.tree.leaves(result[0]), *before, *after])
+            sent = [*leaves, *jax.tree.leaves(result[0]), *before, *after]
+            private.emit(receiver, [device_index(), *map(thinned, sent)])
         if private.is_eager():
             self._take_in()
 

@@ -15,7 +15,7 @@ from curry_core.source import Location
 from curry_core.syntax import definition_of
 from curry_core.trace import LAYERS, NORMS, Kind, Op, Value, origin
 from curry_jax import private
-from curry_jax.arrays import is_float
+from curry_jax.arrays import everywhere, is_float
 from curry_jax.losses import TracedLoss
 from curry_jax.program import Program, Slot
 from curry_jax.tracer import Trace, Tracer
@@ -137,7 +137,7 @@ class Sampler:
             shuffled = given | {slot: jnp.roll(given[slot], slot.shape[0] // 2, 0)}
             packet.entries[name, "input_costs"] = program.run(shuffled, program.outputs[:1], alone=False)[0] - value
         vector, unpack = packet.pack(
-            lambda parts: jnp.concatenate([_everywhere(part).astype(jnp.float32).reshape(-1) for part in parts])
+            lambda parts: jnp.concatenate([everywhere(part).astype(jnp.float32).reshape(-1) for part in parts])
         )
         return traced.rebuild(values[: len(program.outputs)]), gradients, vector, unpack
 
@@ -155,17 +155,17 @@ class Sampler:
                 [
                     ("weight_sq", _squares(weight)),
                     ("gradient_sq", _squares(gradient)),
-                    ("block", block_of(_everywhere(weight))),
+                    ("block", block_of(everywhere(weight))),
                 ],
             )
         for place, slot in self._inputs.items():
-            rows = rows_of(_everywhere(values[slot]), None)
+            rows = rows_of(everywhere(values[slot]), None)
             packet.add(place, [("input_sq", _squares(rows)), ("input_count", rows.size)])
         for place, (kind, slot, _) in self._outputs.items():
-            output, name = _everywhere(values[slot]).astype(jnp.float32), self.run.layers[place].name
+            output, name = everywhere(values[slot]).astype(jnp.float32), self.run.layers[place].name
             if kind:
                 packet.add(place, statistics.activation_statistics(kind, rows_of(output), deep=True))
-                packet.entries["gradient_by_channel", place] = (rows_of(_everywhere(returned[place])) != 0).sum(0)
+                packet.entries["gradient_by_channel", place] = (rows_of(everywhere(returned[place])) != 0).sum(0)
             if groups := self.run.config.groups.get(name):
                 packet.add("similarity", statistics.group_statistics(name, rows_of(output, None), groups))
         return packet
@@ -173,10 +173,3 @@ class Sampler:
 
 def _squares(array: Any) -> Any:
     return jnp.sum(jnp.square(array.astype(jnp.float32)))
-
-
-def _everywhere(array: Any) -> Any:
-    """An array whose sharding is part of its type can't be sliced freely."""
-    sharding = getattr(jax.typeof(array), "sharding", None)
-    explicit = sharding is not None and any(part is not None for part in sharding.spec)
-    return jax.sharding.reshard(array, sharding.update(spec=jax.sharding.PartitionSpec())) if explicit else array  # type: ignore[union-attr]
