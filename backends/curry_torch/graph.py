@@ -14,6 +14,11 @@ _INPUTS = {"Addmm": "mat1", "Mm": "self", "Convolution": "input"}
 _ACTIVATIONS = {"Relu": ("relu", "result"), "Tanh": ("tanh", "result"), "Sigmoid": ("sigmoid", "result")}
 _ACTIVATIONS |= dict.fromkeys(("Gelu", "Silu", "Mish"), ("smooth_relu", "self"))
 _kinds: dict[type, str] = {}
+hooks_in_use: set[type] = set()  # torch 2.9 can't say which saved tensors have hooks, so then any use counts
+
+
+def note_hooks(hooks: Any) -> None:
+    hooks_in_use.add(type(hooks))
 
 
 @dataclass(eq=False)
@@ -40,7 +45,8 @@ def kind_of(node: Any) -> str:
 
 def saved(node: Any, name: str) -> torch.Tensor | None:
     """None where reading it would run the user's code, as under activation checkpointing."""
-    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", True) is not None:
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if raw is None or getattr(raw, "unpack_hook", bool(hooks_in_use)):
         return None
     tensor = getattr(node, f"_saved_{name}")
     return (

@@ -52,6 +52,7 @@ class Recorder:
 
     def install(self) -> Patches:
         patches = Patches()
+        patches.callback(graph.hooks_in_use.clear)
         patches.callback(self._finish)
         original = torch.autograd.backward
 
@@ -66,6 +67,8 @@ class Recorder:
         patches.set(torch.autograd, "backward", backward)
         patches.after(torch.optim.Optimizer, "__init__", lambda *_, **__: setattr(self, "_has_optimizer", True))
         patches.after(torch.amp.GradScaler, "scale", self._note_scaling)
+        if not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+            patches.after(torch.autograd.graph.saved_tensors_hooks, "__enter__", graph.note_hooks)
         # A capture allows no transfer, and what it is given is overwritten by each replay.
         patches.after(torch.cuda.CUDAGraph, "capture_begin", lambda *_, **__: setattr(self, "_capturing", True))
         patches.after(torch.cuda.CUDAGraph, "capture_end", lambda *_, **__: setattr(self, "_capturing", False))

@@ -1,5 +1,6 @@
 """What each rank reports, so that curry can compare them. It adds no communication."""
 
+import os
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ class ReplicaWatch:
             return
         if self.replica is None:
             self.observation.rank, self.replica = own, Replica(own, user_line())
+            self.observation.local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", torch.distributed.get_world_size()))
             self.observation.facts.replicas.append(self.replica)
             graded = [t for t, _ in self.tracer.parameters.values() if t.is_leaf and t.grad is not None]
             self._tracked = [t for t in graded if type(t) is torch.nn.Parameter and not t.grad.is_sparse][-4:]

@@ -48,6 +48,7 @@ class Observation:
         self.limit = self.config.steps or DEFAULT_STEPS
         self.backwards = 0  # since the last step
         self.rank: int | None = None
+        self.local_ranks = 1  # how many reports to wait for
         self.shortened = False  # some loader's epoch was cut short
         self.inside_loader = False
         self.collectors: list[Callable[[], None]] = []  # they complete the facts, just before the rules run
@@ -197,7 +198,7 @@ class Observation:
             draft.write_bytes(orjson.dumps(result, default=list))
             draft.rename(self.folder / f"report-{os.getpid()}")
             if stopped:
-                (self.folder / f"stopped-{os.getpid()}").touch()
+                (self.folder / f"stopped-{os.getpid()}-{self.local_ranks}").touch()
 
 
 @cache

@@ -92,9 +92,12 @@ def _wait(launch: Launch, folder: Path, signals: list[int]) -> None:
         if signals and not told:
             launch.process.terminate()
             deadline, told = time.monotonic() + SECONDS_AFTER_INTERRUPT, True
-        if any(folder.glob("stopped-*")):
+        if stopped := next(folder.glob("stopped-*"), None):
             deadline = min(deadline, time.monotonic() + SECONDS_FOR_OTHER_RANKS)
-            if all((folder / f.name.replace("training", "report")).exists() for f in folder.glob("training-*")):
+            # Ranks that never sync may be far apart: one can end before another begins.
+            reports = [folder / file.name.replace("training", "report") for file in folder.glob("training-*")]
+            expected = int(stopped.name.rpartition("-")[2])
+            if all(map(Path.exists, reports)) and (len(reports) >= expected or expected == 1):
                 return
 
 

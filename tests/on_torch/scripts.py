@@ -94,6 +94,7 @@ SAMPLED = """
 import numpy as np
 import torch
 
+torch.manual_seed(0)
 rng = np.random.default_rng(0)
 y = rng.integers(3, size=600)
 x = (rng.normal(size=(3, 6))[y] + rng.normal(size=(600, 6))).astype("f")

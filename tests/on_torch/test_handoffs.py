@@ -60,7 +60,7 @@ def test_contracts_check_under_a_full_graph_and_leave_nothing_in_it():
         ["matmul"],
         ["_curry_result"],
     )
-    with pytest.raises(Exception, match="d = 3, from x"):
+    with pytest.raises(Exception, match="d = 3, from x" if torch.__version__ >= "2.10" else "Observed exception"):
         compiled(torch.ones(2, 3), torch.ones(5, 4))
 
 

@@ -46,6 +46,12 @@ def test_a_distributed_fault_names_its_ranks(code, tmp_path):
     assert (ran.codes, ran.alarms[0]["ranks"]) == ([code], [0, 1]), ran.output
 
 
+def test_a_rank_that_starts_late_is_waited_for(tmp_path):
+    late = "import time\ntime.sleep(2 * dist.get_rank())\nfor epoch"
+    ran = curry(tmp_path, "check", *LAUNCH, source=edited(TWO_RANKS, WRAP, "net", "for epoch", late))
+    assert ran.codes == ["replicas-drift"], ran.output
+
+
 def test_the_healthy_twin_passes_them_all(tmp_path):
     ran = curry(tmp_path, "check", *LAUNCH, source=TWO_RANKS)
     assert [ran.status_of(code) for code in FAULTS] == ["passed"] * len(FAULTS), ran.output
