@@ -158,11 +158,13 @@ def _classify(group: Group) -> None:
     names = [node.name for node in nodes]
     if group.function:
         group.kind, group.name = _BY_FUNCTION[group.function], group.function.removesuffix(".__call__")
+        # Newer releases give softmax a derivative rule of its own, which wraps its equations.
+        inner = [eqn for node in nodes for eqn in getattr(node.eqn.params.get("call_jaxpr"), "eqns", [node.eqn])]
         reduced = next(
-            (node for node in nodes if node.name in ("reduce_max", "reduce_sum") and node.eqn.params["axes"]), None
+            (e for e in inner if e.primitive.name in ("reduce_max", "reduce_sum") and e.params["axes"]), None
         )
         if reduced and group.kind in (Kind.SOFTMAX, Kind.LOG_SOFTMAX, Kind.LOGSUMEXP, Kind.CROSS_ENTROPY):
-            group.attrs["axis"] = reduced.eqn.params["axes"][-1] - len(reduced.inputs[0].shape)
+            group.attrs["axis"] = reduced.params["axes"][-1] - reduced.invars[0].aval.ndim
         if group.kind in (Kind.DROPOUT, Kind.BATCH_NORM):
             group.attrs["active"] = group.kind is Kind.DROPOUT or "reduce_sum" in names
         return
