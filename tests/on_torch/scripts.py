@@ -319,6 +319,7 @@ for x, y in torch.utils.data.DataLoader(dataset, 16, num_workers=2):
 """
 
 TWO_RANKS = """
+import time
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -340,5 +341,6 @@ for epoch in range(6):
         loss = nn.functional.cross_entropy(model(xb), yb)
         loss.backward()
         optimizer.step()
+time.sleep(0.3)  # gloo's thread aborts the process if it frees its last work while Python shuts down
 dist.destroy_process_group()
 """

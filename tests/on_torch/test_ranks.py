@@ -47,7 +47,7 @@ def test_a_distributed_fault_names_its_ranks(code, tmp_path):
 
 
 def test_a_rank_that_starts_late_is_waited_for(tmp_path):
-    late = "import time\ntime.sleep(2 * dist.get_rank())\nfor epoch"
+    late = "time.sleep(2 * dist.get_rank())\nfor epoch"
     ran = curry(tmp_path, "check", *LAUNCH, source=edited(TWO_RANKS, WRAP, "net", "for epoch", late))
     assert ran.codes == ["replicas-drift"], ran.output
 

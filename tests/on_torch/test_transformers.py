@@ -52,7 +52,7 @@ def test_labels_shifted_twice_are_found_on_the_users_line(tmp_path):
     ran = run(
         tmp_path, "check", source=TRAINER.replace('"labels": row[:-1]', '"labels": row[1:]') + "make('out').train()"
     )
-    assert "train()" in ran.blamed("labels-not-shifted")
+    assert '"labels": row[1:]' in ran.blamed("labels-not-shifted")
 
 
 def test_the_callback_logs_and_changes_nothing(tmp_path):
