@@ -3,7 +3,9 @@
 import re
 
 FIRST_PROBE = 40
-_NOT_CONTENT = re.compile(r"mask|label|target|position|type_ids|length|index|edge|adj|weight|key|rng|action|^y$", re.I)
+_NOT_CONTENT = re.compile(
+    r"mask|label|target|position|segment|type_ids|length|index|edge|adj|weight|key|rng|action|^y$", re.I
+)
 
 
 def is_content(name: str) -> bool:
