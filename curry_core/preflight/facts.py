@@ -259,6 +259,10 @@ class Facts:
         """The first training pass of each kind: a GAN has two."""
         return list({p.loss_at: p for p in reversed(self.training())}.values())[::-1]
 
+    def with_known_loss(self) -> list[Pass]:
+        runs = [run for run in self.distinct_training() if run.has_known_loss]
+        return require(runs, "the loss is fused with a layer, or is not one that curry recognises")
+
     def evaluations(self) -> list[Pass]:
         self.need("trace")
         found = [p for p in self.passes if not p.loss and p.is_validation]

@@ -154,6 +154,11 @@ class Pass:
                     return [Head(op, prediction, target)]
         return []
 
+    @property
+    def has_known_loss(self) -> bool:
+        telling = OVER_CLASSES | {Kind.SIGMOID, Kind.LOG_SIGMOID}
+        return bool(self.heads or self.hand_written_labels) or any(op.kind in telling for op in self.tail)
+
     @cached_property
     def is_validation(self) -> bool:
         """Whether this pass scores the model, as opposed to sampling from it or making targets with it."""

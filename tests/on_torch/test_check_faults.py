@@ -230,6 +230,12 @@ def test_what_only_looks_like_a_fault_is_quiet(name, tmp_path):
     assert (ran.status, ran.codes) == (0, []), ran.output
 
 
+def test_the_rules_of_the_loss_are_skipped_where_none_is_recognised(tmp_path):
+    ran = curry(tmp_path, "check", source=edited(RECURRENT, "state.sigmoid()", "state.square()"))
+    codes = ("softmax-before-cross-entropy", "activation-on-logits", "wrong-loss-input", "softmax-over-batch")
+    assert (ran.status, {ran.status_of(code) for code in codes}) == (0, {"skipped"}), ran.output
+
+
 def test_what_was_not_reached_is_skipped(tmp_path):
     ran = curry(tmp_path, "check", source=SLOW_EPOCH)
     ends = [ran.status_of(code) for code in ("validation-in-training-mode", "schedule-collapses")]

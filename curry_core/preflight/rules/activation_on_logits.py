@@ -18,7 +18,7 @@ def activation_on_logits(facts: Facts) -> Iterator[Finding]:
     Good: `return self.fc(x)`
     """
     expect_logits = (Kind.CROSS_ENTROPY, Kind.BCE_LOGITS, Kind.LOG_SOFTMAX, Kind.LOGSUMEXP)
-    for run in facts.distinct_training():
+    for run in facts.with_known_loss():
         for op in run.tail:
             made = op.maker_of_input if op.kind in expect_logits else None
             if made and made.kind in (Kind.RELU, Kind.SMOOTH_RELU, Kind.SIGMOID, Kind.TANH):

@@ -20,7 +20,7 @@ def softmax_before_cross_entropy(facts: Facts) -> Iterator[Finding]:
 
     Good: `cross_entropy(logits, labels)`
     """
-    for run in facts.distinct_training():
+    for run in facts.with_known_loss():
         for op in run.tail:
             if op.kind not in (Kind.CROSS_ENTROPY, Kind.LOG_SOFTMAX, Kind.LOGSUMEXP) or not op.inputs[0].learns:
                 continue

@@ -21,7 +21,7 @@ def softmax_over_batch(facts: Facts) -> Iterator[Finding]:
 
     Good: `F.log_softmax(logits, dim=-1)`
     """
-    for run in facts.distinct_training():
+    for run in facts.with_known_loss():
         for head in run.heads:
             if (op := _softmax_of(head)) and _is_over_rows(op, head):
                 yield Finding(

@@ -19,7 +19,7 @@ def wrong_loss_input(facts: Facts) -> Iterator[Finding]:
 
     Good: `nll_loss(logits.log_softmax(-1), labels)`, `binary_cross_entropy_with_logits(logits, labels)`
     """
-    for run in facts.distinct_training():
+    for run in facts.with_known_loss():
         for head in run.heads:
             op, made = head.op, head.op.maker_of_input
             if made is None or not head.prediction.learns:
