@@ -10,6 +10,7 @@ from torch import nn
 from curry_core.preflight.pipelines import keep_random_state
 from curry_torch.modules import with_unlisted
 
+_BUILT_IN = frozenset(vars(nn.Module()))
 _REGISTRIES = ("_buffers", "_parameters", "_modules")
 
 
@@ -55,9 +56,6 @@ def untouched(model: nn.Module, extra: list[torch.Tensor]) -> Iterator[Callable[
         for container, content in zip(containers, contents):
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(content)
-
-
-_BUILT_IN = frozenset(vars(nn.Module()))
 
 
 def _storage(tensor: torch.Tensor) -> Any:

@@ -18,8 +18,8 @@ def shuffled_apart() -> Iterator[Location]:
         uses = [(order, side, line) for order, array, line in _reorderings(scope) if (side := _side_of(array))]
         of_inputs, of_labels = ({order for order, side, _ in uses if side == own} for own in ("inputs", "labels"))
         held = {_side_of(node) for node in scope.nodes if isinstance(node, ast.Name | ast.Attribute)}
-        # On its own, `data` may be rows that hold their labels.
         alone = [(side, line) for order, side, line in uses if order not in of_inputs & of_labels]
+        # On its own, `data` may be rows that hold their labels.
         certain = [line for side, line in alone if side == "labels" or of_labels or not _only_data(scope, line)]
         apart = not of_inputs & of_labels or len({side for side, _ in alone}) == 2
         if certain and held >= {"inputs", "labels"} and apart and not _reseeds(scope, certain):

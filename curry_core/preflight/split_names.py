@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from curry_core.preflight.passes import HELD_OUT_WORDS, SCORING_WORDS, TRAINING_WORDS
 from curry_core.source import Location
-from curry_core.syntax import callee, scopes, words_in
+from curry_core.syntax import callee, names_in, scopes, words_in
 
 _SCORES = frozenset({"loss", "losses", "acc", "accuracy", "score", "metric", "metrics", "error", "ppl", "perplexity"})
 
@@ -21,7 +21,7 @@ def scores_training_data() -> Iterator[tuple[Location, str, str]]:
             if not (isinstance(node, ast.Assign | ast.Expr) and isinstance(node.value, ast.Call)):
                 continue
             result = words_in(ast.unparse(node.targets[0])) if isinstance(node, ast.Assign) else set()
-            given = {inner.id for inner in ast.walk(node.value) if isinstance(inner, ast.Name)}
+            given = names_in(node.value)
             if result & TRAINING_WORDS or any(words_in(name) & HELD_OUT_WORDS for name in given - {callee(node.value)}):
                 continue
             claims = bool(result & HELD_OUT_WORDS and result & _SCORES)
